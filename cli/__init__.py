@@ -1,0 +1,1 @@
+"""The `tssl` command: options, progress, tables and exit codes."""

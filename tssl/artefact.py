@@ -1,0 +1,134 @@
+"""What caches, heads and indexes share: a manifest, safe writes, and checks that they belong together."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tssl.errors import TsslError
+
+PathLike = str | os.PathLike[str]
+
+FORMAT = 1
+_MAKERS = {"cache": "extract", "head": "pretrain-temporal", "index": "index", "ablation": "ablate"}
+
+
+def _manifest_path(folder: Path, kind: str) -> Path:
+    return folder / ("zarr.json" if kind == "cache" else f"{kind}.json")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError) as error:
+        raise TsslError(f"{path} is damaged ({error}); restore it from a copy, or make it again") from None
+
+
+def _find_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
+    path = _manifest_path(folder, kind)
+    if not path.is_file():
+        return None
+    manifest = read_json(path)
+    if kind == "cache" and isinstance(manifest, dict):
+        manifest = manifest.get("attributes")
+    return manifest if isinstance(manifest, dict) and manifest.get("kind") == f"tssl-{kind}" else None
+
+
+def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
+    manifest = _find_manifest(folder, kind)
+    if manifest is None:
+        if _find_manifest(folder / kind, kind):
+            raise TsslError(f"{folder} is not a tssl {kind}; did you mean {folder / kind}?")
+        problem = f"is not a tssl {kind}" if folder.exists() else "does not exist"
+        raise TsslError(f"{folder} {problem}; give a folder made by `tssl {_MAKERS[kind]}`")
+    if manifest["format"] > FORMAT:
+        raise TsslError(
+            f"{folder} has format {manifest['format']}, and this tssl reads up to {FORMAT}; upgrade tssl"
+        )
+    return manifest
+
+
+def existing_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
+    """The manifest of an output folder, or None if it is free. Anyone else's folder is refused."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return None
+    if _find_manifest(folder, kind) is None:
+        raise TsslError(f"{folder} exists and is not a tssl {kind}; choose a new or empty folder")
+    return read_manifest(folder, kind)
+
+
+def new_manifest(kind: str, **fields: Any) -> dict[str, Any]:
+    return {"kind": f"tssl-{kind}", "format": FORMAT, **fields}
+
+
+def write_manifest(folder: Path, kind: str, **fields: Any) -> None:
+    write_file(_manifest_path(folder, kind), json.dumps(new_manifest(kind, **fields), indent=1).encode())
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _temporary(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def publish(source: Path, target: Path) -> None:
+    """Sync a file or a folder's tree, then rename it: after a crash it is whole or absent."""
+    for path in [*source.rglob("*"), source]:
+        _sync(path)
+    source.replace(target)
+    _sync(target.parent)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    temporary = _temporary(path)
+    try:
+        temporary.write_bytes(data)
+        publish(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """A folder to fill, which then appears as `target`. That must be absent or empty."""
+    target = target.resolve()
+    temporary = _temporary(target)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        publish(temporary, target)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def fingerprint(value: Any) -> str:
+    """A short digest of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    """The entries of `wanted` that `stored` contradicts, as "views 2, not 4"; empty if there are none."""
+    found = []
+    for name, value in wanted.items():
+        have = stored.get(name)
+        if isinstance(value, Mapping) and isinstance(have, Mapping):
+            found.append(differences(have, value))
+        elif json.loads(json.dumps(value)) != json.loads(json.dumps(have)):  # tuples are stored as lists
+            found.append(f"{name.replace('_', '-')} {have}, not {value}")
+    return "; ".join(filter(None, found))

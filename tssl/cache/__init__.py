@@ -1,0 +1,1 @@
+"""The zarr store of frame tokens, and the extraction that fills it."""

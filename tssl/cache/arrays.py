@@ -1,0 +1,67 @@
+"""zarr v3 arrays of one uncompressed chunk: zarr writes the metadata, and the chunk is a plain file."""
+
+import math
+import mmap
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tssl.artefact import read_json
+from tssl.errors import TsslError
+
+MODEL = "model"
+_MODEL_ARRAYS = ("xml", "weights")
+
+
+def write_group(path: Path, attributes: dict[str, Any] | None = None) -> None:
+    import zarr
+
+    zarr.create_group(path, attributes=attributes)
+
+
+def chunk_path(array: Path, dimensions: int) -> Path:
+    return array / ".".join(["c", *["0"] * dimensions])
+
+
+def describe_array(array: Path, shape: tuple[int, ...], dtype: str, dimensions: tuple[str, ...]) -> None:
+    """Write the metadata for a chunk that is already there."""
+    import zarr
+
+    zarr.create_array(
+        array,
+        shape=shape,
+        chunks=tuple(max(1, length) for length in shape),
+        dtype=dtype,
+        compressors=None,
+        chunk_key_encoding={"name": "default", "separator": "."},
+        dimension_names=dimensions,
+        fill_value=math.nan if np.dtype(dtype).kind == "f" else 0,  # plain zarr shows a lost chunk as NaN
+    )
+
+
+def write_vector(array: Path, values: np.ndarray, dimension: str) -> None:
+    array.mkdir()
+    chunk_path(array, 1).write_bytes(values.tobytes())
+    describe_array(array, values.shape, values.dtype.name, (dimension,))
+
+
+def map_array(chunk: Path, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    with chunk.open("rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype).reshape(shape)
+
+
+def write_model(folder: Path, model: tuple[bytes, ...]) -> None:
+    """Store a quantised model (OpenVINO's XML and weights) in a cache or an index."""
+    write_group(folder / MODEL, {"crc32": [zlib.crc32(data) for data in model]})
+    for name, data in zip(_MODEL_ARRAYS, model, strict=True):
+        write_vector(folder / MODEL / name, np.frombuffer(data, np.uint8), "byte")
+
+
+def read_model(folder: Path) -> tuple[bytes, ...]:
+    checksums = read_json(folder / MODEL / "zarr.json")["attributes"]["crc32"]
+    model = tuple(chunk_path(folder / MODEL / name, 1).read_bytes() for name in _MODEL_ARRAYS)
+    if [zlib.crc32(data) for data in model] != checksums:
+        raise TsslError(f"{folder / MODEL} is damaged; restore it from a copy, or make {folder} again")
+    return model

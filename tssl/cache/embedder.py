@@ -1,0 +1,138 @@
+"""From decoded frames to tokens, exactly as a cache's settings say."""
+
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tssl.cache import arrays
+from tssl.cache.spec import CacheSpec, ExtractSettings
+from tssl.encoder.choice import Trial, choose_engine, float_engine
+from tssl.encoder.engine import Engine
+from tssl.errors import TsslError, VideoError
+from tssl.progress import Progress
+from tssl.video import render
+from tssl.video.frames import Frame
+from tssl.video.reader import read_frames
+from tssl.video.sources import Source
+from tssl.video.views import plan_view
+
+if TYPE_CHECKING:
+    from tssl.encoder.model import FrameEncoder
+
+CALIBRATION_CROPS = 24
+HELD_OUT_CLIPS, HELD_OUT_FRAMES, HELD_OUT_STRIDE = 4, 8, 2
+
+
+def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame, None, None]:
+    """The frames that this cache keeps. Large ones are shrunk once, before any view is cut from them."""
+    settings = spec.settings
+    return read_frames(
+        path,
+        decoder=settings.decoder,
+        frame_step=settings.frame_step,
+        fps=settings.fps,
+        max_side=2 * spec.encoder.image_size,
+        **options,
+    )
+
+
+def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, first: int) -> Tensor:
+    settings, encoder = spec.settings, spec.encoder
+    if view > 0:
+        plan = plan_view(settings.augmentation, settings.seed, video_id, view, first, len(frames))
+        return render.augmented_view(frames, plan, encoder.image_size)
+    fraction, keep_aspect = (encoder.crop_fraction, encoder.crop_mode != "squash")
+    if settings.fit == "whole":
+        fraction, keep_aspect = 1.0, False
+    return render.plain_view(frames, encoder.image_size, fraction, keep_aspect, encoder.interpolation)
+
+
+class _Sampler:
+    """Crops from all over a collection. The two sets come from different videos, or places of a lone one."""
+
+    def __init__(self, spec: CacheSpec, sources: Sequence[Source]) -> None:
+        self.spec = spec
+        self.shuffled = [sources[i] for i in np.random.default_rng(0).permutation(len(sources))]
+        self.held = min(HELD_OUT_CLIPS, max(1, len(sources) // 2))
+
+    def _clip(self, source: Source, position: float, frames: slice, view: int) -> list[Tensor]:
+        for start in (position, 0.0):  # not every file can seek
+            with suppress(VideoError):
+                decoded = islice(frames_of(self.spec, source.path, position=start), frames.stop)
+                pixels = [frame.pixels for frame in decoded]
+                stacked = torch.from_numpy(np.stack(pixels[frames] or pixels[-1:]))
+                return [render_view(self.spec, stacked, source.id, view, 0)]
+        return []
+
+    def _clips(self, sources: Sequence[Source], wanted: list[tuple[float, slice, int]]) -> list[Tensor]:
+        clips = [c for i, want in enumerate(wanted) for c in self._clip(sources[i % len(sources)], *want)]
+        if not clips:
+            raise TsslError(f"{sources[0].path} does not decode, so no engine can be checked; remove it")
+        return clips
+
+    def held_out(self) -> list[Tensor]:
+        frames = slice(0, HELD_OUT_FRAMES * HELD_OUT_STRIDE, HELD_OUT_STRIDE)
+        wanted = [((i + 0.5) / HELD_OUT_CLIPS, frames, 0) for i in range(HELD_OUT_CLIPS)]
+        return self._clips(self.shuffled[: self.held], wanted)
+
+    def calibration(self) -> Tensor:
+        # Odd frames after a key frame, where the held-out clips take the even ones.
+        wanted = [
+            (i / CALIBRATION_CROPS, slice(1 + i % 4 * 2, 2 + i % 4 * 2), i % self.spec.settings.views)
+            for i in range(CALIBRATION_CROPS)
+        ]
+        return torch.cat(self._clips(self.shuffled[self.held :] or self.shuffled, wanted))
+
+
+def _load(name: str, image_size: int | None, progress: Progress) -> "FrameEncoder":
+    from tssl.encoder.model import load_encoder  # timm is slow to import, and an int8 cache never needs it
+
+    return load_encoder(name, image_size, progress)
+
+
+def new_engine(
+    settings: ExtractSettings, sources: Sequence[Source], crops: int, device: torch.device, progress: Progress
+) -> tuple[CacheSpec, Engine, list[Trial]]:
+    """Settle everything that `settings` leaves open, for a new cache of about `crops` crops."""
+    encoder = _load(settings.encoder, settings.image_size, progress)
+    info = encoder.info
+    sampler = _Sampler(CacheSpec(settings, info), sources)
+    device = torch.device("cpu") if settings.precision == "int8" else device
+    engine, trials = choose_engine(
+        encoder, info.image_size, settings.precision, device, crops, sampler.calibration, sampler.held_out, progress
+    )
+    settings = replace(settings, encoder=info.name, image_size=info.image_size, precision=engine.precision)
+    return CacheSpec(settings, info), engine, trials
+
+
+def stored_engine(spec: CacheSpec, folder: Path, crops: int, device: torch.device, progress: Progress) -> Engine:
+    """The engine that embeds as the cache or index in `folder` did."""
+    if spec.settings.precision == "int8":
+        from tssl.encoder.openvino_engine import OpenVinoEngine, from_bytes
+
+        return OpenVinoEngine(from_bytes(*arrays.read_model(folder)), "int8")
+    encoder = _load(spec.encoder.name, spec.encoder.image_size, progress)
+    if encoder.info.weights != spec.encoder.weights:
+        raise TsslError(
+            f"the weights of {spec.encoder.name} have changed since {folder} was made; "
+            "restore them, or extract into a new cache"
+        )
+    return float_engine(encoder, spec.encoder.image_size, spec.settings.precision, device, crops)
+
+
+def embed_frames(
+    spec: CacheSpec, engine: Engine, video_id: str, first: int, frames: list[np.ndarray]
+) -> np.ndarray:
+    """Consecutive frames of a video, from frame `first` on, to [frame, view, dim] float16."""
+    stacked = engine.upload(frames)
+    views = [render_view(spec, stacked, video_id, view, first) for view in range(spec.settings.views)]
+    tokens = engine.embed(torch.stack(views, dim=1).flatten(0, 1))
+    with np.errstate(over="ignore"):  # the caller refuses infinities
+        return tokens.reshape(len(frames), len(views), -1).astype(np.float16)

@@ -1,0 +1,153 @@
+"""`tssl extract`: work out what a cache lacks, and add it."""
+
+import os
+import shutil
+import time
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tssl.artefact import PathLike, differences, existing_manifest, file_digest, read_manifest
+from tssl.cache.jobs import Job, estimate_crops, plan_jobs
+from tssl.cache.reader import FeatureCache
+from tssl.cache.spec import CacheSpec, ExtractSettings
+from tssl.cache.writer import CacheWriter, create_cache
+from tssl.errors import TsslError, VideoError
+from tssl.progress import SILENT, Progress
+from tssl.video.sources import Source, find_videos
+
+if TYPE_CHECKING:
+    from tssl.encoder.engine import Engine
+
+
+@dataclass
+class Extraction:
+    """What one call of `extract` did."""
+
+    cache: FeatureCache
+    extracted: list[str] = field(default_factory=list)
+    unchanged: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)  # video id to cause
+    crops: int = 0
+    seconds: float = 0.0  # decoding, inference and writing
+    startup_seconds: float = 0.0  # everything before: finding videos, loading, converting, calibrating
+
+
+def _agreed(folder: Path, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec:
+    """The stored settings, after checking that the given ones do not contradict them."""
+    wanted = {key: value for key, value in asdict(ExtractSettings(**given)).items() if key in given}
+    settings, encoder = replace(stored.settings, decoder=wanted.pop("decoder", stored.settings.decoder)), stored.encoder
+    if wanted.get("precision") == "auto":
+        del wanted["precision"]
+    if os.path.isdir(wanted.get("encoder", "")):  # a folder is known by its weights, wherever it has moved
+        name = os.path.abspath(wanted.pop("encoder"))
+        weights = Path(name, "model.safetensors")
+        wanted["weights"] = file_digest(weights) if weights.is_file() else None
+        encoder = replace(encoder, name=name)
+    if found := differences(asdict(settings) | {"weights": encoder.weights}, wanted):
+        raise TsslError(f"{folder} was made with {found}; keep its settings, or extract into a new folder")
+    return CacheSpec(settings, encoder)
+
+
+def _announce(out: Path, spec: CacheSpec, engine: "Engine", videos: int, crops: int, progress: Progress) -> None:
+    size = 2 * crops * spec.encoder.dim
+    free = shutil.disk_usage(next(folder for folder in (out, *out.absolute().parents) if folder.exists())).free
+    progress.note(
+        f"Extracting {videos:,} videos with {engine}: about {crops:,} crops, "
+        f"{size / 1e6:,.1f} MB on disk ({free / 1e9:,.1f} GB free)."
+    )
+    if size > 2 * free:  # headers overstate lengths, so only a clear case is refused
+        raise TsslError(f"{out} would need about {size / 1e9:,.0f} GB; free space, or lower views or fps")
+
+
+def _fill(
+    result: Extraction, spec: CacheSpec, engine: "Engine", jobs: list[Job], crops: dict[str, int], progress: Progress
+) -> None:
+    from tssl.cache.stream import Opened, stream_tokens
+
+    writer = CacheWriter(result.cache.path, spec)
+    total = sum(crops.values())
+    progress.start("Extracting", "crops", total)
+    try:
+        with closing(stream_tokens(spec, engine, jobs)) as events:
+            for job, event in events:
+                video = job.source.id
+                if isinstance(event, Opened):
+                    writer.begin(video, job.revision, job.first, str(job.source.path), event.stamp, event.digest)
+                    continue
+                if isinstance(event, VideoError):
+                    writer.abandon(video)
+                    result.skipped[video] = event.cause
+                    progress.note(f"Skipped {event}")
+                else:
+                    writer.add(video, event.tokens, event.seconds, event.ends)
+                    made = len(event.tokens) * spec.settings.views
+                    result.crops += made
+                    crops[video] -= made
+                    result.extracted += [video] * event.ends
+                if isinstance(event, VideoError) or event.ends:
+                    total -= crops[video]  # what the estimate was off by
+                progress.update(result.crops, max(total, result.crops))
+        writer.flush()
+    finally:
+        writer.discard()
+        progress.finish()
+
+
+def extract(
+    videos: PathLike | list[Source],
+    out: PathLike,
+    *,
+    like: PathLike | None = None,
+    device: str = "auto",
+    progress: Progress = SILENT,
+    **settings: Any,
+) -> Extraction:
+    """Embed the videos that are new, changed or unfinished into the cache at `out`.
+
+    `settings` are the fields of `ExtractSettings`. Those that are left out or None come from the cache if it
+    exists, else from the cache `like`, else from the defaults. A video that cannot be read is reported in
+    the result, and the others are kept.
+    """
+    started = time.perf_counter()
+    out = Path(out)
+    given = {key: value for key, value in settings.items() if value is not None}
+    wanted = ExtractSettings(**given)
+    sources = videos if isinstance(videos, list) else find_videos(videos)
+
+    cache = FeatureCache.open(out) if existing_manifest(out, "cache") else None
+    spec, origin = None, out
+    if like is not None:
+        origin = Path(like)
+        spec = _agreed(origin, CacheSpec.from_json(read_manifest(origin, "cache")), given)
+        given = vars(spec.settings) | {"encoder": spec.encoder.name}
+    if cache is not None:
+        spec, origin = _agreed(out, cache.spec, given), out
+    wanted = spec.settings if spec else wanted
+
+    jobs = plan_jobs(sources, cache)
+    if cache is not None and not jobs:
+        return Extraction(cache, unchanged=len(sources), startup_seconds=time.perf_counter() - started)
+
+    # Only now is anything slow imported: a rerun with nothing to do never gets here.
+    from tssl.cache.embedder import new_engine, stored_engine
+    from tssl.hardware import pick_device
+
+    crops, readable = estimate_crops(jobs, wanted)
+    total = sum(crops.values())
+    trials: list[Any] = []
+    if spec is None:
+        spec, engine, trials = new_engine(wanted, readable, total, pick_device(device), progress)
+    else:
+        engine = stored_engine(spec, origin, total, pick_device(device), progress)
+    _announce(out, spec, engine, len(jobs), total, progress)
+    if cache is None:
+        create_cache(out, spec, [asdict(trial) for trial in trials], engine.quantised_model())
+
+    result = Extraction(FeatureCache.open(out) if cache is None else cache, unchanged=len(sources) - len(jobs))
+    result.startup_seconds = time.perf_counter() - started
+    _fill(result, spec, engine, jobs, crops, progress)
+    result.seconds = time.perf_counter() - started - result.startup_seconds
+    result.cache = FeatureCache.open(out)
+    return result

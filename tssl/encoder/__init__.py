@@ -1,0 +1,1 @@
+"""The frozen image encoder, and the engines that run it."""

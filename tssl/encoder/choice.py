@@ -1,0 +1,154 @@
+"""Choosing an engine: the fastest whose tokens stay faithful to PyTorch fp32 on the user's frames."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tssl import hardware
+from tssl.encoder.engine import Engine, TorchEngine
+from tssl.errors import SettingError, TsslError
+from tssl.progress import Progress
+
+MIN_COSINE = 0.995
+MIN_CENTRED_COSINE = 0.97
+MIN_SPEED_UP = 1.1  # a less exact engine must be faster by more than timing noise
+
+# Below these numbers of crops, converting and calibrating cost more than they save.
+MIN_CROPS_TO_CONVERT = 200
+MIN_CROPS_TO_CALIBRATE = 2000
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One engine on frames that it was not calibrated on."""
+
+    precision: str
+    crops_per_second: float
+    cosine: float
+    centred_cosine: float
+
+    @property
+    def faithful(self) -> bool:
+        return self.cosine >= MIN_COSINE and self.centred_cosine >= MIN_CENTRED_COSINE
+
+    def __str__(self) -> str:
+        return (
+            f"{self.precision}: {self.crops_per_second:.0f} crops/s, cosine to fp32 {self.cosine:.4f}, "
+            f"or {self.centred_cosine:.3f} without the clip's mean"
+        )
+
+
+def fidelity(tokens: np.ndarray, reference: np.ndarray, clip_lengths: list[int]) -> tuple[float, float]:
+    """The mean cosine of tokens, and the cosine of their change within clips, which is what a head sees.
+
+    The second is pooled over all clips, so that a still clip, whose change is only noise, weighs little.
+    """
+
+    def cosine(a: np.ndarray, b: np.ndarray) -> float:
+        return float(np.mean(np.vecdot(a, b) / (np.sqrt(np.vecdot(a, a) * np.vecdot(b, b)) + 1e-12)))
+
+    def change(rows: np.ndarray) -> np.ndarray:
+        clips = np.split(rows.astype(np.float64), np.cumsum(clip_lengths)[:-1])
+        return np.concatenate([clip - clip.mean(0) for clip in clips]).ravel()
+
+    expected = change(reference)
+    still = np.linalg.norm(expected) <= 1e-4 * np.linalg.norm(reference)
+    return cosine(tokens, reference), 1.0 if still else cosine(change(tokens), expected)
+
+
+def _runs_here(precision: str, device: torch.device) -> bool:
+    return {
+        "fp32": True,
+        "fp16": device.type == "cuda",
+        "bf16": hardware.has_bf16(device),
+        "int8": device.type == "cpu",
+    }[precision]
+
+
+def float_engine(encoder: nn.Module, size: int, precision: str, device: torch.device, crops: int) -> Engine:
+    """An engine for a floating-point precision. Where the hardware lacks that one, fp32 stands in."""
+    precision = precision if _runs_here(precision, device) else "fp32"
+    if device.type == "cpu" and (precision == "bf16" or crops >= MIN_CROPS_TO_CONVERT):
+        from tssl.encoder import openvino_engine
+
+        try:
+            return openvino_engine.OpenVinoEngine(openvino_engine.convert(encoder, size), precision)
+        except TsslError:
+            precision = "fp32"
+    return TorchEngine(encoder, precision, device)
+
+
+def _precisions(precision: str, device: torch.device, crops: int) -> list[str]:
+    """What is worth trying, most exact first."""
+    if precision != "auto":
+        if not _runs_here(precision, device):
+            raise SettingError(f"this {device.type.upper()} cannot run {precision}; use precision auto")
+        return [precision]
+    if device.type == "cuda":
+        return ["fp32", "fp16"]
+    if device.type != "cpu" or crops < MIN_CROPS_TO_CONVERT:
+        return ["fp32"]
+    int8 = hardware.has_int8() and crops >= MIN_CROPS_TO_CALIBRATE
+    return ["fp32", *["bf16"] * hardware.has_bf16(device), *["int8"] * int8]
+
+
+def _engines(
+    encoder: nn.Module, size: int, precisions: list[str], device: torch.device, calibration: Callable[[], Tensor]
+) -> Iterator[Engine]:
+    if device.type != "cpu":
+        yield from (TorchEngine(encoder, precision, device) for precision in precisions)
+        return
+    from tssl.encoder.openvino_engine import OpenVinoEngine, convert, quantise
+
+    graph = convert(encoder, size)
+    for precision in precisions:
+        yield OpenVinoEngine(quantise(graph, calibration()) if precision == "int8" else graph, precision)
+
+
+def choose_engine(
+    encoder: nn.Module,
+    size: int,
+    precision: str,
+    device: torch.device,
+    crops: int,
+    calibration: Callable[[], Tensor],
+    held_out: Callable[[], list[Tensor]],
+    progress: Progress,
+) -> tuple[Engine, list[Trial]]:
+    """The engine for a new cache of about `crops` crops, and the trials behind the choice.
+
+    `calibration` gives crops to calibrate int8 on, and `held_out` gives clips of other frames.
+    """
+    precisions = _precisions(precision, device, crops)
+    if precisions == ["fp32"]:
+        return float_engine(encoder, size, "fp32", device, crops), []
+
+    progress.note(f"Checking {', '.join(precisions)} against PyTorch fp32 on your frames.")
+    clips = held_out()
+    frames = torch.cat(clips)
+    reference = TorchEngine(encoder, "fp32", device)
+    expected = reference.embed_all(frames)
+    best: Engine = reference
+    trials, best_rate = [], 0.0
+    try:
+        for engine in _engines(encoder, size, precisions, device, calibration):
+            # A first call allocates and picks kernels. A GPU needs full batches to show its rate.
+            timed = frames if device.type == "cpu" else frames.repeat(16, 1, 1, 1)
+            engine.embed_all(timed[: engine.workers] if device.type == "cpu" else timed)
+            started = time.perf_counter()
+            tokens = engine.embed_all(timed)[: len(frames)]
+            rate = len(timed) / (time.perf_counter() - started)
+            trial = Trial(engine.precision, rate, *fidelity(tokens, expected, [len(c) for c in clips]))
+            trials.append(trial)
+            progress.note(f"{trial}{'' if trial.faithful else ' (not faithful)'}.")
+            if precision != "auto" or (trial.faithful and rate > MIN_SPEED_UP * best_rate):
+                best, best_rate = engine, rate
+    except TsslError:
+        if precision != "auto":
+            raise
+        progress.note("OpenVINO cannot convert this encoder, so PyTorch runs it.")
+    return best, trials

@@ -1,0 +1,18 @@
+"""Reading the text files that users write: lists, tables and settings."""
+
+from pathlib import Path
+
+from tssl.errors import TsslError
+
+MAX_TEXT_BYTES = 2**30
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise TsslError(f"{path} {'is not a file' if path.exists() else 'does not exist'}; check the path")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise TsslError(f"{path} is over the limit of 1 GiB for a text file; split it")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TsslError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None

@@ -1,0 +1,32 @@
+"""A folder of numbered images, read as a video."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from tssl.errors import VideoError
+from tssl.video.frames import DEFAULT_FPS, LazyFrame, display_size
+from tssl.video.sources import frame_files
+
+
+def decode(path: Path, max_side: int | None, position: float = 0.0) -> Iterator[LazyFrame]:
+    size = None
+
+    def pixels(file: Path) -> np.ndarray:
+        nonlocal size
+        try:
+            with Image.open(file) as stored:
+                image = ImageOps.exif_transpose(stored)
+                if image.mode.startswith("I;16"):  # `convert` would clip these to white
+                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                size = size or display_size(*image.size, max_side)
+                return np.asarray(image.convert("RGB").resize(size, Image.Resampling.BICUBIC))
+        except (OSError, Image.DecompressionBombError) as error:
+            raise VideoError(path, f"the frame {file.name} is unreadable ({error}); replace it") from None
+
+    files = frame_files(path)
+    for index, file in enumerate(files[int(position * len(files)) :]):
+        yield index / DEFAULT_FPS, partial(pixels, file)

@@ -1,0 +1,63 @@
+"""What every decoder yields, and the rules of size and time that they share."""
+
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TypeVar
+
+import numpy as np
+
+DEFAULT_FPS = 25.0  # of folders of frames, and of streams that state no rate
+_REORDER_DEPTH = 3
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Frame:
+    seconds: float  # since the first frame
+    pixels: np.ndarray  # [height, width, 3] uint8 RGB, upright, with square pixels
+
+
+# A time and a way to get the pixels, so that frames which are not kept are never converted or scaled.
+LazyFrame = tuple[float, Callable[[], np.ndarray]]
+
+
+def display_size(
+    width: int, height: int, max_side: int | None, pixel_aspect: Fraction | None = None
+) -> tuple[int, int]:
+    """(width, height) with square pixels, shrunk so that the short side is at most `max_side`."""
+    # Re-encoding leaves ratios such as 2048:2043, which are rounding and not anamorphic video.
+    wide = width * float(pixel_aspect) if pixel_aspect and abs(pixel_aspect - 1) > 0.01 else width
+    scale = min(1.0, max_side / min(wide, height)) if max_side else 1.0
+    return max(1, round(wide * scale)), max(1, round(height * scale))
+
+
+def with_times(stamped: Iterable[tuple[float | None, T]], fps: float) -> Iterator[tuple[float, T]]:
+    """Give frames in display order strictly increasing times from zero.
+
+    AVI files with B-frames hand out the right stamps in the wrong order, so stamps are sorted within a
+    short window. A missing or repeated stamp becomes one frame's duration after the one before.
+    """
+
+    def reordered() -> Iterator[tuple[float, T]]:
+        stamps: list[float] = []
+        waiting: deque[T] = deque()
+        latest = -1 / fps
+        for stamp, item in stamped:
+            latest = latest + 1 / fps if stamp is None else stamp
+            heapq.heappush(stamps, latest)
+            waiting.append(item)
+            if len(waiting) > _REORDER_DEPTH:
+                yield heapq.heappop(stamps), waiting.popleft()
+        yield from zip(sorted(stamps), waiting, strict=True)
+
+    origin, seconds = None, 0.0
+    for stamp, item in reordered():
+        if origin is None:
+            origin = stamp
+        else:
+            seconds = stamp - origin if stamp - origin > seconds else seconds + 1 / fps
+        yield seconds, item

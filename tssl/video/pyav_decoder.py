@@ -1,0 +1,79 @@
+"""Decoding with PyAV, the default."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from tssl.errors import VideoError
+from tssl.video.frames import DEFAULT_FPS, LazyFrame, display_size, with_times
+
+# Of swscale's filters, the one that leaves tokens closest to those of timm's own resize.
+_SHRINK = Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT
+
+
+@contextmanager
+def open_stream(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    """The file's video stream. FFmpeg's errors, in the block too, become `VideoError`."""
+    if path.stat().st_size == 0:
+        raise VideoError(path, "the file is empty; copy or download it again")
+    try:
+        # FFmpeg gets an open file and no protocol, so a playlist cannot make it open anything else.
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+        ):
+            cover = av.stream.Disposition.attached_pic
+            streams = [s for s in container.streams.video if not s.disposition & cover]
+            if not streams:
+                holds = "audio only" if container.streams.audio else "no video stream"
+                raise VideoError(path, f"the file has {holds}; remove it from the collection")
+            if streams[0].codec_context is None:
+                raise VideoError(path, "FFmpeg has no decoder for its codec; re-encode it")
+            yield container, streams[0]
+    except av.FFmpegError as error:
+        raise VideoError(
+            path, f"it is damaged or is no video ({error.strerror}); copy it again or re-encode it"
+        ) from None
+
+
+def frame_rate(stream: av.VideoStream) -> float:
+    return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
+
+
+def header_length(path: Path) -> tuple[float, float]:
+    """(frames, frames per second) as the header claims. Only good for estimates."""
+    with open_stream(path) as (container, stream):
+        fps = frame_rate(stream)
+        return stream.frames or (container.duration or 0) / av.time_base * fps, fps
+
+
+def decode(path: Path, max_side: int | None, threads: int, position: float = 0.0) -> Iterator[LazyFrame]:
+    """Frames from the key frame before `position`, a fraction of the video's length."""
+    reformatter = VideoReformatter()  # keeps swscale's tables from frame to frame
+
+    def pixels(frame: av.VideoFrame, size: tuple[int, int], turns: int) -> np.ndarray:
+        scaled = size != (frame.width, frame.height)
+        rgb = reformatter.reformat(
+            frame, *size, format="rgb24", interpolation=_SHRINK if scaled else None, threads=1
+        )
+        return np.rot90(rgb.to_ndarray(), turns)
+
+    with open_stream(path) as (container, stream):
+        stream.thread_type = "AUTO"
+        stream.thread_count = threads
+        if position and container.duration:
+            container.seek((container.start_time or 0) + int(position * container.duration))
+        shape = None
+        for seconds, frame in with_times(((f.time, f) for f in container.decode(stream)), frame_rate(stream)):
+            # The first frame sets the shape, since a stream may change its size midway.
+            shape = shape or (
+                display_size(frame.width, frame.height, max_side, stream.sample_aspect_ratio),
+                round(frame.rotation / 90),
+            )
+            yield seconds, partial(pixels, frame, *shape)

@@ -1,0 +1,80 @@
+"""Turning frames into the encoder's square crops, on the device that holds the frames.
+
+Frames and crops are uint8 tensors of [frame, height, width, 3].
+"""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tssl.video.views import ViewPlan
+
+_ERASED_GREY = 127
+
+
+def _to_bytes(pixels: Tensor) -> Tensor:
+    return pixels.clamp_(0, 255).round_().to(torch.uint8)
+
+
+def _resize(frames: Tensor, height: int, width: int, mode: str) -> Tensor:
+    """Pillow's anti-aliased resize. On a CPU, PyTorch has a SIMD kernel for channels-last bytes."""
+    planes = frames.permute(0, 3, 1, 2)
+    if frames.is_cpu:
+        planes = F.interpolate(planes, (height, width), mode=mode, antialias=True)
+    else:
+        planes = _to_bytes(F.interpolate(planes.float(), (height, width), mode=mode, antialias=True))
+    return planes.permute(0, 2, 3, 1)
+
+
+def plain_view(frames: Tensor, size: int, crop_fraction: float, keep_aspect: bool, mode: str) -> Tensor:
+    """View 0: resize, then crop the centre, rounding as timm's evaluation transform does."""
+    _, height, width, _ = frames.shape
+    side = math.floor(size / crop_fraction)
+    short = min(height, width)
+    height, width = (side * height // short, side * width // short) if keep_aspect else (side, side)
+    top, left = round((height - size) / 2), round((width - size) / 2)
+    return _resize(frames, height, width, mode)[:, top : top + size, left : left + size]
+
+
+def crop_each(frames: Tensor, boxes: np.ndarray, size: int) -> Tensor:
+    """One resize per box: the fastest way on a CPU."""
+    return torch.cat(
+        [
+            _resize(frame[None, top:bottom, left:right], size, size, "bilinear")
+            for frame, (left, top, right, bottom) in zip(frames, boxes.tolist(), strict=True)
+        ]
+    )
+
+
+def crop_batched(frames: Tensor, boxes: np.ndarray, size: int) -> Tensor:
+    """All boxes in one kernel: the fastest way on a GPU."""
+    from torchvision.ops import roi_align
+
+    regions = torch.from_numpy(np.column_stack([np.arange(len(boxes)), boxes]).astype(np.float32))
+    planes = roi_align(frames.permute(0, 3, 1, 2).float(), regions.to(frames.device), size, aligned=True)
+    return _to_bytes(planes).permute(0, 2, 3, 1)
+
+
+def augmented_view(frames: Tensor, plan: ViewPlan, size: int) -> Tensor:
+    count, height, width, _ = frames.shape
+    extent = np.array([width, height])
+    corners = np.minimum(np.rint(plan.boxes[:, :2] * extent), extent - 1)
+    boxes = np.hstack([corners, np.maximum(np.rint(plan.boxes[:, 2:] * extent), corners + 1)]).astype(int)
+    crops = (crop_batched if frames.is_cuda else crop_each)(frames, boxes, size)
+
+    colours = torch.from_numpy(plan.colours).to(frames.device)
+    crops = _to_bytes(torch.baddbmm(colours[:, 3:], crops.reshape(count, -1, 3).float(), colours[:, :3]))
+    crops = crops.view(count, size, size, 3)
+    if plan.erased.any():
+        left, top, right, bottom = torch.from_numpy(np.rint(plan.erased.T * size).astype(int)[..., None])
+        along = torch.arange(size)
+        rows = ((top <= along) & (along < bottom)).to(frames.device)
+        columns = ((left <= along) & (along < right)).to(frames.device)
+        crops.masked_fill_(rows[:, :, None, None] & columns[:, None, :, None], _ERASED_GREY)
+    if plan.flips.any():
+        flipped = torch.from_numpy(np.flatnonzero(plan.flips)).to(frames.device)
+        crops[flipped] = crops[flipped].flip(2)
+    return crops
