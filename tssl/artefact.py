@@ -62,12 +62,16 @@ def existing_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
     return read_manifest(folder, kind)
 
 
-def new_manifest(kind: str, **fields: Any) -> dict[str, Any]:
+def new_manifest(kind: str, /, **fields: Any) -> dict[str, Any]:
     return {"kind": f"tssl-{kind}", "format": FORMAT, **fields}
 
 
-def write_manifest(folder: Path, kind: str, **fields: Any) -> None:
-    write_file(_manifest_path(folder, kind), json.dumps(new_manifest(kind, **fields), indent=1).encode())
+def write_manifest(folder: Path, kind: str, /, **fields: Any) -> None:
+    write_json(_manifest_path(folder, kind), new_manifest(kind, **fields))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, json.dumps(value, indent=1).encode())
 
 
 def _sync(path: Path) -> None:

@@ -106,13 +106,22 @@ def new_engine(
     sampler = _Sampler(CacheSpec(settings, info), sources)
     device = torch.device("cpu") if settings.precision == "int8" else device
     engine, trials = choose_engine(
-        encoder, info.image_size, settings.precision, device, crops, sampler.calibration, sampler.held_out, progress
+        encoder,
+        info.image_size,
+        settings.precision,
+        device,
+        crops,
+        sampler.calibration,
+        sampler.held_out,
+        progress,
     )
     settings = replace(settings, encoder=info.name, image_size=info.image_size, precision=engine.precision)
     return CacheSpec(settings, info), engine, trials
 
 
-def stored_engine(spec: CacheSpec, folder: Path, crops: int, device: torch.device, progress: Progress) -> Engine:
+def stored_engine(
+    spec: CacheSpec, folder: Path, crops: int, device: torch.device, progress: Progress
+) -> Engine:
     """The engine that embeds as the cache or index in `folder` did."""
     if spec.settings.precision == "int8":
         from tssl.encoder.openvino_engine import OpenVinoEngine, from_bytes

@@ -37,7 +37,10 @@ class Extraction:
 def _agreed(folder: Path, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec:
     """The stored settings, after checking that the given ones do not contradict them."""
     wanted = {key: value for key, value in asdict(ExtractSettings(**given)).items() if key in given}
-    settings, encoder = replace(stored.settings, decoder=wanted.pop("decoder", stored.settings.decoder)), stored.encoder
+    settings, encoder = (
+        replace(stored.settings, decoder=wanted.pop("decoder", stored.settings.decoder)),
+        stored.encoder,
+    )
     if wanted.get("precision") == "auto":
         del wanted["precision"]
     if os.path.isdir(wanted.get("encoder", "")):  # a folder is known by its weights, wherever it has moved
@@ -50,9 +53,13 @@ def _agreed(folder: Path, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec
     return CacheSpec(settings, encoder)
 
 
-def _announce(out: Path, spec: CacheSpec, engine: "Engine", videos: int, crops: int, progress: Progress) -> None:
+def _announce(
+    out: Path, spec: CacheSpec, engine: "Engine", videos: int, crops: int, progress: Progress
+) -> None:
     size = 2 * crops * spec.encoder.dim
-    free = shutil.disk_usage(next(folder for folder in (out, *out.absolute().parents) if folder.exists())).free
+    free = shutil.disk_usage(
+        next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    ).free
     progress.note(
         f"Extracting {videos:,} videos with {engine}: about {crops:,} crops, "
         f"{size / 1e6:,.1f} MB on disk ({free / 1e9:,.1f} GB free)."
@@ -62,7 +69,12 @@ def _announce(out: Path, spec: CacheSpec, engine: "Engine", videos: int, crops: 
 
 
 def _fill(
-    result: Extraction, spec: CacheSpec, engine: "Engine", jobs: list[Job], crops: dict[str, int], progress: Progress
+    result: Extraction,
+    spec: CacheSpec,
+    engine: "Engine",
+    jobs: list[Job],
+    crops: dict[str, int],
+    progress: Progress,
 ) -> None:
     from tssl.cache.stream import Opened, stream_tokens
 
@@ -74,7 +86,9 @@ def _fill(
             for job, event in events:
                 video = job.source.id
                 if isinstance(event, Opened):
-                    writer.begin(video, job.revision, job.first, str(job.source.path), event.stamp, event.digest)
+                    writer.begin(
+                        video, job.revision, job.first, str(job.source.path), event.stamp, event.digest
+                    )
                     continue
                 if isinstance(event, VideoError):
                     writer.abandon(video)
@@ -145,7 +159,9 @@ def extract(
     if cache is None:
         create_cache(out, spec, [asdict(trial) for trial in trials], engine.quantised_model())
 
-    result = Extraction(FeatureCache.open(out) if cache is None else cache, unchanged=len(sources) - len(jobs))
+    result = Extraction(
+        FeatureCache.open(out) if cache is None else cache, unchanged=len(sources) - len(jobs)
+    )
     result.startup_seconds = time.perf_counter() - started
     _fill(result, spec, engine, jobs, crops, progress)
     result.seconds = time.perf_counter() - started - result.startup_seconds

@@ -63,5 +63,7 @@ def estimate_crops(jobs: list[Job], settings: ExtractSettings) -> tuple[dict[str
         with suppress(VideoError):
             frames[job.source.id] = estimate_frames(job.source.path, settings.frame_step, settings.fps)
     usual = round(mean(frames.values()))
-    crops = {job.source.id: settings.views * max(0, frames.get(job.source.id, usual) - job.first) for job in jobs}
+    crops = {
+        job.source.id: settings.views * max(0, frames.get(job.source.id, usual) - job.first) for job in jobs
+    }
     return crops, [job.source for job in spread if frames[job.source.id]]

@@ -4,6 +4,7 @@ import difflib
 import os
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from functools import cached_property
 from itertools import pairwise, repeat
 from pathlib import Path
@@ -55,7 +56,9 @@ class FeatureCache:
                 continue
             table = read_json(Path(entry, "zarr.json"))["attributes"]
             rows = self._rows[entry.name] = sum(table["frames"])
-            for chunk, row_bytes in zip(self._chunks(entry.name), (2 * self.views * self.dim, 8), strict=True):
+            for chunk, row_bytes in zip(
+                self._chunks(entry.name), (2 * self.views * self.dim, 8), strict=True
+            ):
                 if (chunk.stat().st_size if chunk.exists() else 0) != rows * row_bytes:
                     videos = sorted(set(table["video"]))
                     raise TsslError(
@@ -136,11 +139,14 @@ class FeatureCache:
             tokens[order[start:stop]] = self._part_tokens(names[parts[start]]).take(rows[start:stop], axis=0)
         return tokens.reshape(*frames.shape, self.dim)
 
+    def digest(self, video_id: str) -> str:
+        """A digest of the source video's content."""
+        return self.catalogue.videos[video_id].records[0].digest
+
     def fingerprint(self, video_ids: Iterable[str] | None = None) -> str:
         """Changes when the settings, the set of videos or any of their content does."""
-        videos = self.catalogue.videos
         ids = self.video_ids if video_ids is None else video_ids
-        return fingerprint([repr(self.spec), [(video, videos[video].records[0].digest) for video in ids]])
+        return fingerprint([asdict(self.spec), [(video, self.digest(video)) for video in ids]])
 
     def info(self) -> dict[str, Any]:
         """What `tssl info` shows."""

@@ -46,7 +46,9 @@ def _chain(records: list[Record]) -> Revision:
         overlap = frames - record.first
         if record.frames > overlap or record.ends:
             if overlap:
-                record = record._replace(first=frames, frames=record.frames - overlap, row=record.row + overlap)
+                record = record._replace(
+                    first=frames, frames=record.frames - overlap, row=record.row + overlap
+                )
             chain.append(record)
             frames += record.frames
             if record.ends:

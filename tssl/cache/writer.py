@@ -116,7 +116,9 @@ class CacheWriter:
                 arrays.write_group(self._part, table)
                 shape = (self._rows, *self._row_shape)
                 arrays.describe_array(self._part / "tokens", shape, "float16", ("frame", "view", "dim"))
-                arrays.write_vector(self._part / "seconds", np.concatenate(self._seconds, dtype="<f8"), "frame")
+                arrays.write_vector(
+                    self._part / "seconds", np.concatenate(self._seconds, dtype="<f8"), "frame"
+                )
                 publish(self._part, self._path / PARTS / self._part.name)
             self._file = None
         self._reset()

@@ -97,7 +97,11 @@ def _precisions(precision: str, device: torch.device, crops: int) -> list[str]:
 
 
 def _engines(
-    encoder: nn.Module, size: int, precisions: list[str], device: torch.device, calibration: Callable[[], Tensor]
+    encoder: nn.Module,
+    size: int,
+    precisions: list[str],
+    device: torch.device,
+    calibration: Callable[[], Tensor],
 ) -> Iterator[Engine]:
     if device.type != "cpu":
         yield from (TorchEngine(encoder, precision, device) for precision in precisions)

@@ -81,4 +81,6 @@ class TorchEngine(Engine):
 
     @torch.inference_mode()
     def embed(self, crops: Tensor) -> np.ndarray:
-        return torch.cat([self.encoder(batch) for batch in crops.split(self.batch_crops)]).float().cpu().numpy()
+        return (
+            torch.cat([self.encoder(batch) for batch in crops.split(self.batch_crops)]).float().cpu().numpy()
+        )

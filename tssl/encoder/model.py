@@ -27,7 +27,9 @@ def _has_plain_last_block(model: Any) -> bool:
     if type(model) is not VisionTransformer:
         return False
     block: Any = model.blocks[-1]
-    return type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None
+    return (
+        type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None
+    )
 
 
 def _cls_through_last_block(block: Any, x: Tensor) -> Tensor:

@@ -78,7 +78,9 @@ class OpenVinoEngine(Engine):
         if not hasattr(self._worker, "request"):
             self._worker.request = self._compiled.create_infer_request()
         infer = self._worker.request.infer
-        return np.concatenate([infer(crop[None], share_inputs=True)[0] for crop in crops.contiguous().numpy()])
+        return np.concatenate(
+            [infer(crop[None], share_inputs=True)[0] for crop in crops.contiguous().numpy()]
+        )
 
     def quantised_model(self) -> tuple[bytes, ...] | None:
         if self.precision != "int8":

@@ -26,7 +26,7 @@ LazyFrame = tuple[float, Callable[[], np.ndarray]]
 
 
 def display_size(
-    width: int, height: int, max_side: int | None, pixel_aspect: Fraction | None = None
+    width: int, height: int, max_side: int | None, pixel_aspect: Fraction | int | None = None
 ) -> tuple[int, int]:
     """(width, height) with square pixels, shrunk so that the short side is at most `max_side`."""
     # Re-encoding leaves ratios such as 2048:2043, which are rounding and not anamorphic video.

@@ -94,7 +94,9 @@ def plan_view(
     frame = draw(count)
 
     clip_box = _boxes(clip[:, _BOX], CLIP_AREA)
-    boxes = _within(clip_box, _boxes((frame if augmentation.frame_crop else every_frame)[:, _BOX], FRAME_AREA))
+    boxes = _within(
+        clip_box, _boxes((frame if augmentation.frame_crop else every_frame)[:, _BOX], FRAME_AREA)
+    )
     boxes = _within(boxes, 0.5 + augmentation.patch / 2 * np.array([-1, -1, 1, 1]))
     erased = _within(clip_box, _boxes(clip[:, _ERASE_BOX], ERASE_AREA))  # fixed in the scene
     origin, size = _origin_and_size(boxes)

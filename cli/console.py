@@ -1,0 +1,73 @@
+"""Progress and messages on standard error; results on standard output."""
+
+import json
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+import rich.progress
+from rich.console import Console
+from rich.text import Text
+
+from tssl.progress import Progress
+
+# File names are text: nothing in them is markup, an emoji code or a place to wrap.
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+_LOG_SECONDS = 30
+
+
+def plain(text: object) -> str:
+    """Text with control characters and undecodable bytes spelled out, so that it cannot drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def say(text: object, style: str = "") -> None:
+    out.print(Text(plain(text), style), soft_wrap=True)
+
+
+def warn(text: object, style: str = "") -> None:
+    err.print(Text(plain(text), style), soft_wrap=True)
+
+
+def show_json(value: Any) -> None:
+    sys.stdout.write(json.dumps(value, indent=1) + "\n")
+
+
+class ConsoleProgress(Progress):
+    """A bar with rate and time left on a terminal; in a log, a line every half minute."""
+
+    def note(self, text: str) -> None:
+        warn(text)
+
+    def start(self, label: str, unit: str, total: int, done: int = 0) -> None:
+        self._label, self._unit, self._first = label, unit, done
+        self._started = self._logged = time.monotonic()
+        self._bar = rich.progress.Progress(
+            label,
+            rich.progress.BarColumn(),
+            "{task.description}",
+            console=err,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", total=total, completed=done)
+        if err.is_terminal:
+            self._bar.start()
+
+    def update(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        rate = (done - self._first) / max(now - self._started, 1e-9)
+        left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
+        status = f"{done:,}/{total:,} {self._unit}, {rate:,.1f}/s, {left} left"
+        self._bar.update(self._task, completed=done, total=total, description=status)
+        if not err.is_terminal and now - self._logged > _LOG_SECONDS:
+            self._logged = now
+            warn(f"{self._label}: {status}")
+
+    def finish(self) -> None:
+        if err.is_terminal:
+            self._bar.stop()

@@ -1,0 +1,114 @@
+"""Options that several commands share."""
+
+import re
+import tomllib
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+_TOKENS = "Tokens (an existing cache keeps its own)"
+_TRAINING = "Training"
+
+
+class Fit(StrEnum):
+    crop = "crop"
+    whole = "whole"
+
+
+class Precision(StrEnum):
+    auto = "auto"
+    fp32 = "fp32"
+    fp16 = "fp16"
+    bf16 = "bf16"
+    int8 = "int8"
+
+
+class Decoder(StrEnum):
+    pyav = "pyav"
+    decord = "decord"
+
+
+class Preset(StrEnum):
+    default = "default"
+    paper = "paper"
+
+
+def _tokens(text: str, default: str | bool = False) -> Any:
+    return Option(help=text, show_default=default, rich_help_panel=_TOKENS)
+
+
+Videos = Annotated[Path, Argument(help="A folder of videos or of frame folders, one video, or a .txt list.")]
+Cache = Annotated[Path, Argument(help="A folder made by `tssl extract`.")]
+Head = Annotated[Path | None, Option(help="A folder made by `tssl pretrain-temporal`.")]
+Json = Annotated[bool, Option("--json", help="Write JSON alone to standard output.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
+
+Encoder = Annotated[
+    str | None, _tokens("A timm name, or a timm model's folder.", "vit_small_patch16_224.dino")
+]
+ImageSize = Annotated[int | None, _tokens("The side of a crop, in pixels.", "the encoder's")]
+Views = Annotated[int | None, _tokens("Views of each frame: the plain one, then augmented ones.", "2")]
+FrameStep = Annotated[int | None, _tokens("Keep every Nth frame.", "1")]
+Fps = Annotated[float | None, _tokens("Keep this many frames a second, instead of every Nth.")]
+FitOption = Annotated[Fit | None, _tokens("View 0: timm's centre crop, or the whole frame.", "whole")]
+PrecisionOption = Annotated[Precision | None, _tokens("auto is the fastest that stays faithful.", "auto")]
+DecoderOption = Annotated[Decoder | None, _tokens("decord is an extra.", "pyav")]
+
+PresetOption = Annotated[Preset, Option(help="Our recipe, or the paper's.", rich_help_panel=_TRAINING)]
+Steps = Annotated[
+    int | None, Option(help="Training steps.", show_default="the preset's", rich_help_panel=_TRAINING)
+]
+Seed = Annotated[int, Option(help="The seed of the head.", rich_help_panel=_TRAINING)]
+Set = Annotated[
+    list[str] | None,
+    Option(
+        "--set", metavar="NAME=VALUE", help="Any other setting, as in layers=3.", rich_help_panel=_TRAINING
+    ),
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a head that is already there.", rich_help_panel=_TRAINING)
+]
+TensorBoard = Annotated[
+    bool, Option("--tensorboard", help="Also write curves for TensorBoard.", rich_help_panel=_TRAINING)
+]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that the user gave, as plain values."""
+    return {name: getattr(value, "value", value) for name, value in options.items() if value is not None}
+
+
+def _value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text.strip().lower()}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text.strip()
+
+
+def parse_values(items: list[str] | None) -> dict[str, list[Any]]:
+    """["layers=1,3", "skips=[1,4],[2,4]"] as {"layers": [1, 3], "skips": [[1, 4], [2, 4]]}."""
+    parsed: dict[str, list[Any]] = {}
+    for item in items or ():
+        name, _, text = item.partition("=")
+        if not text.strip():
+            raise typer.BadParameter(f"expected NAME=VALUE, got {item!r}")
+        values = re.findall(r"\[[^\]]*\]|[^,\s][^,]*", text)
+        parsed.setdefault(name.strip().lower().replace("-", "_"), []).extend(map(_value, values))
+    return parsed
+
+
+def parse_settings(items: list[str] | None) -> dict[str, Any]:
+    """One value for each name; `skips=1,4,8` is the list."""
+    return {name: values[0] if len(values) == 1 else values for name, values in parse_values(items).items()}
+
+
+def training(preset: Preset, steps: int | None, seed: int, items: list[str] | None) -> dict[str, Any]:
+    """The training options as keywords. Names are checked here, so that `--set` reaches nothing else."""
+    from tssl.pretext.settings import TEMPORAL_FIELDS
+    from tssl.values import setting_name
+
+    changes = {setting_name(name, TEMPORAL_FIELDS): value for name, value in parse_settings(items).items()}
+    return given(preset=preset, steps=steps, seed=seed) | changes

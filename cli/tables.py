@@ -1,0 +1,83 @@
+"""Results as people read them."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from .console import out, plain, say
+
+if TYPE_CHECKING:
+    from tssl.cache.extract import Extraction
+    from tssl.models.head import Head
+    from tssl.search.index import Hit
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """The first column names the row; the others are figures."""
+    columns = (
+        Column(Text(h), justify="right" if i else "left", overflow="fold") for i, h in enumerate(header)
+    )
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    out.print(table, width=None if out.is_terminal else 200, crop=False)
+
+
+def show_extraction(result: "Extraction") -> None:
+    done = f"{len(result.extracted):,} extracted"
+    if result.crops:
+        done += f" in {result.seconds:,.0f} s ({result.crops / result.seconds:,.1f} crops/s)"
+    say(f"{result.cache.path}: {done}, {result.unchanged:,} unchanged, {len(result.skipped):,} skipped.")
+
+
+def _pretext(scores: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name} {scores[key]:.1f} (chance {scores[chance]:.1f})" if scores[key] is not None else f"no {name}"
+        for name, key, chance in (("OFL AP", "ofl_ap", "ofl_chance"), ("TSP top-1", "tsp_top1", "tsp_chance"))
+    )
+
+
+def show_head(head: "Head") -> None:
+    say(f"{head.path}: the weights of step {head.manifest['step']:,}.")
+    for side, scores in head.pretext.items():
+        say(f"  {scores['videos']:,} {side} videos: {_pretext(scores)}")
+    if "unseen" not in head.pretext:
+        say("  No video was held out, so these scores may come from memorising.")
+
+
+def show_scores(scores: dict[str, Any]) -> None:
+    say(f"{scores['protocol']}, in percent:")
+    rows = ([name, *(f"{v:.1f}" for v in row.values())] for name, row in scores["features"].items())
+    show_table(("feature", "R@1", "R@5", "R@10", "linear"), rows)
+    if scores.get("pretext", {}).get("videos"):
+        say(f"On {scores['pretext']['videos']:,} unseen query videos: {_pretext(scores['pretext'])}")
+
+
+def show_hits(hits: "list[Hit]") -> None:
+    for rank, hit in enumerate(hits, 1):
+        say(f"{rank:>3}  {hit.score:6.3f}  {hit.video}")
+
+
+def show_info(info: dict[str, Any]) -> None:
+    lengths = "{min:,} to {max:,} a video, median {median:,}".format(**info["frames_per_video"])
+    lines = {
+        "videos": f"{info['videos']:,}",
+        "unfinished": f"{info['unfinished_videos']:,}" if info["unfinished_videos"] else "",
+        "frames": f"{info['frames']:,} ({lengths})",
+        "sampling": f"{info['fps']:g} frames a second" if info["fps"] else f"frame step {info['frame_step']}",
+        "views": f"{info['views']} (fit {info['fit']}, seed {info['seed']})",
+        "encoder": f"{info['encoder']} at {info['image_size']} px, {info['pooling']} token of {info['dim']}",
+        "precision": info["precision"],
+        "size": f"{info['bytes'] / 1e6:,.1f} MB of tokens in {info['parts']:,} parts",
+    }
+    for trial in info["trials"]:
+        lines[f"tried {trial['precision']}"] = (
+            f"{trial['crops_per_second']:,.0f} crops/s, cosine {trial['cosine']:.4f}, "
+            f"{trial['centred_cosine']:.3f} without the clip's mean"
+        )
+    for name, text in lines.items():
+        if text:
+            say(f"{name:<12}{text}")

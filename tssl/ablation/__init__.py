@@ -1,0 +1,1 @@
+"""Grids of settings and seeds over one collection."""

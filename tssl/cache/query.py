@@ -1,0 +1,48 @@
+"""Embedding single videos as a cache did, without storing them."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from tssl.cache.embedder import stored_engine
+from tssl.cache.jobs import Job
+from tssl.cache.spec import CacheSpec
+from tssl.cache.stream import Chunk, stream_tokens
+from tssl.encoder.choice import MIN_CROPS_TO_CONVERT
+from tssl.encoder.engine import Engine
+from tssl.errors import VideoError
+from tssl.hardware import pick_device
+from tssl.progress import Progress
+from tssl.video.reader import estimate_frames
+from tssl.video.sources import Source
+
+
+class QueryEmbedder:
+    """Loads the engine at the first video, and a faster one once the work so far would have repaid it."""
+
+    def __init__(self, spec: CacheSpec, folder: Path, device: str, progress: Progress) -> None:
+        self.spec, self.folder, self.device, self.progress = spec, folder, pick_device(device), progress
+        self._engine: Engine | None = None
+        self._crops = 0
+
+    def tokens(self, path: Path) -> np.ndarray:
+        """[frame, dim] tokens of view 0."""
+        frames = estimate_frames(path, self.spec.settings.frame_step, self.spec.settings.fps)
+        before, self._crops = self._crops, self._crops + frames
+        if self._engine is None or before < MIN_CROPS_TO_CONVERT <= self._crops:
+            self._engine = stored_engine(self.spec, self.folder, self._crops, self.device, self.progress)
+        chunks, done = [], 0
+        self.progress.start("Embedding the query", "frames", frames)
+        try:
+            with closing(stream_tokens(self.spec, self._engine, [Job(Source(path.name, path))])) as events:
+                for _, event in events:
+                    if isinstance(event, VideoError):
+                        raise event
+                    if isinstance(event, Chunk):
+                        chunks.append(event.tokens[:, 0])
+                        done += len(event.tokens)
+                        self.progress.update(done, done if event.ends else max(frames, done))
+        finally:
+            self.progress.finish()
+        return np.concatenate(chunks)

@@ -1,0 +1,1 @@
+"""Dataset tables: which videos have which label, split and group."""

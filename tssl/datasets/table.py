@@ -1,0 +1,149 @@
+"""Reading a dataset table as people save it, and matching its rows to a cache's videos."""
+
+import csv
+import io
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from posixpath import normpath, splitext
+
+from tssl.artefact import PathLike
+from tssl.errors import TsslError
+from tssl.progress import Progress
+from tssl.text import read_text
+from tssl.video.sources import VIDEO_SUFFIXES
+
+COLUMNS = ("video", "label", "split", "group")
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
+    ("val", "valid", "validation"), "val"
+)
+_HEADER_LINES = 50
+
+
+@dataclass(frozen=True)
+class Row:
+    video: str
+    label: str = ""
+    split: str = ""  # empty in a table that has only groups
+    group: str = ""  # the video itself in a table that has only splits
+
+
+def _clean(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell.strip())
+
+
+def _cells(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """(line number, known columns) of each row. The header is the first line with a `video` column."""
+    lines = io.StringIO(read_text(path)).readlines()
+    try:
+        for skipped, line in enumerate(lines[:_HEADER_LINES]):
+            for separator in ",;\t|":
+                header = [
+                    cell.strip().lower()
+                    for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                ]
+                if "video" in header and len(header) > 1:
+                    yield from _body(path, lines[skipped + 1 :], skipped + 1, header, separator)
+                    return
+    except csv.Error as error:
+        raise TsslError(f"{path} is not valid CSV ({error}); look for a quote that is not closed") from None
+    raise TsslError(f"{path} has no header with a `video` column; start it with video,label,split")
+
+
+def _body(
+    path: Path, lines: list[str], offset: int, header: list[str], separator: str
+) -> Iterator[tuple[int, dict[str, str]]]:
+    if repeated := [name for name in COLUMNS if header.count(name) > 1]:
+        raise TsslError(f"{path} has two `{repeated[0]}` columns; keep one")
+    places = {name: header.index(name) for name in COLUMNS if name in header}
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    for raw in reader:
+        cells, line = [_clean(cell) for cell in raw], offset + reader.line_num
+        if any(cells[len(header) :]):
+            raise TsslError(
+                f"{path}, line {line}: more cells than the header has; quote values that hold {separator!r}"
+            )
+        cells += [""] * (len(header) - len(cells))
+        row = {name: cells[place] for name, place in places.items()}
+        if any(row.values()) and any(value.lower() != name for name, value in row.items()):  # not a header
+            yield line, row
+
+
+def read_table(path: PathLike) -> list[Row]:
+    """The rows of a CSV with `video`, `label`, and `split`, `group` or both. Every value stays text."""
+    path = Path(path)
+    rows: dict[str, Row] = {}
+    for line, cells in _cells(path):
+        if "split" not in cells and "group" not in cells:
+            raise TsslError(f"{path} has neither a `split` nor a `group` column; add one")
+        split = cells.get("split")
+        if not cells["video"]:
+            raise TsslError(f"{path}, line {line}: the video is empty; fill it in or delete the row")
+        if split is not None and split.lower() not in _SPLITS:
+            raise TsslError(f"{path}, line {line}: the split is {split!r}; write train, val or test")
+        video = normpath(cells["video"].replace("\\", "/"))
+        row = Row(
+            video,
+            cells.get("label", ""),
+            _SPLITS[split.lower()] if split else "",
+            cells.get("group") or video,
+        )
+        if rows.setdefault(video, row) != row:
+            raise TsslError(
+                f"{path}, line {line}: {video} is listed before with another label, split or group; keep one"
+            )
+    if not rows:
+        raise TsslError(f"{path} has a header and no rows; add a row for each video")
+    return list(rows.values())
+
+
+def _key(video: str) -> str:
+    """An id without what differs between copies of a data set: the extension, and the Unicode form."""
+    stem, suffix = splitext(unicodedata.normalize("NFC", video))
+    return stem if suffix.lower() in VIDEO_SUFFIXES else stem + suffix
+
+
+def _tails(key: str) -> list[str]:
+    parts = key.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def match_rows(table: PathLike, video_ids: Sequence[str], progress: Progress) -> list[Row]:
+    """The table's rows that have a video, renamed to its id, in order of id.
+
+    A row matches its exact id; failing that, the one video that differs only in its extension or in leading
+    folders. Rows without a video are reported.
+    """
+    rows, exact = read_table(table), set(video_ids)
+    matched = {row.video: row for row in rows if row.video in exact}
+    loose = [row for row in rows if row.video not in exact]
+    by_key, by_tail = defaultdict(list), defaultdict(list)
+    for video in exact - matched.keys() if loose else ():
+        by_key[_key(video)].append(video)
+        for tail in _tails(_key(video)):
+            by_tail[tail].append(video)
+    missing = []
+    for row in loose:
+        key = _key(row.video)
+        found = by_key.get(key) or by_tail.get(key) or next(filter(None, map(by_key.get, _tails(key))), [])
+        if len(found) > 1:
+            raise TsslError(
+                f"{table}: {row.video} could be {' or '.join(sorted(found)[:2])}; write the whole id"
+            )
+        if found and found[0] in matched:
+            raise TsslError(f"{table}: two rows mean the video {found[0]}; keep one, or write whole ids")
+        if found:
+            matched[found[0]] = replace(row, video=found[0])
+        else:
+            missing.append(row.video)
+    if not matched:
+        have = f"ids look like {video_ids[0]!r}" if video_ids else "there are none"
+        raise TsslError(f"no row of {table} names one of the videos: it has {rows[0].video!r}, and {have}")
+    if missing:
+        progress.note(
+            f"{len(missing):,} of {len(rows):,} rows of {table} have no video and are left out: "
+            f"{', '.join(missing[:3])}{', ...' * (len(missing) > 3)}"
+        )
+    return [matched[video] for video in sorted(matched)]

@@ -1,0 +1,1 @@
+"""Retrieval and linear-probe scores."""

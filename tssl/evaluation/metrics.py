@@ -1,0 +1,69 @@
+"""Nearest-neighbour retrieval and the linear probe, on plain arrays."""
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+from tssl.datasets.folds import group_folds
+from tssl.search.exact import ExactSearch
+
+STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C, for features of unit length
+_DEFAULT_STRENGTH = 100.0
+_ONE_FOLD_ABOVE = 5000
+
+
+def retrieval_hits(
+    gallery: np.ndarray,
+    gallery_labels: np.ndarray,
+    queries: np.ndarray,
+    labels: np.ndarray,
+    ks: tuple[int, ...],
+) -> np.ndarray:
+    """[query, len(ks)]: whether any of the first k neighbours has the query's class."""
+    _, rows = ExactSearch.over(gallery).search(queries, max(ks))
+    same = gallery_labels[rows] == labels[:, None]
+    return np.column_stack([same[:, :k].any(axis=1) for k in ks])
+
+
+def _path(
+    features: np.ndarray, labels: np.ndarray, strengths: tuple[float, ...]
+) -> Iterator[LogisticRegression]:
+    """Probes of rising C, each starting from the one before."""
+    probe = LogisticRegression(max_iter=500, warm_start=True)
+    for strength in strengths:
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            probe.set_params(C=strength).fit(features, labels)
+        yield probe
+
+
+def choose_strength(features: np.ndarray, labels: np.ndarray, groups: list[str]) -> float:
+    """The C with the lowest log loss on held-out groups of the train split. Accuracy is noisier."""
+    losses = np.zeros(len(STRENGTHS))
+    for held in group_folds(groups, 3)[: 1 if len(labels) > _ONE_FOLD_ABOVE else 3]:
+        classes = np.unique(labels[~held])
+        scored = held & np.isin(labels, classes)
+        if len(classes) > 1 and scored.any():
+            truth = np.arange(scored.sum()), np.searchsorted(classes, labels[scored])
+            for place, probe in enumerate(_path(features[~held], labels[~held], STRENGTHS)):
+                losses[place] -= np.log(probe.predict_proba(features[scored])[truth] + 1e-12).sum()
+    return STRENGTHS[int(losses.argmin())] if losses.any() else _DEFAULT_STRENGTH
+
+
+def probe_predictions(
+    train: np.ndarray, labels: np.ndarray, groups: list[str], test: np.ndarray
+) -> np.ndarray:
+    """The classes that multinomial logistic regression, fitted and tuned on `train`, gives `test`."""
+    if len(np.unique(labels)) == 1:
+        return np.repeat(labels[:1], len(test))
+    if len(train) < train.shape[1]:
+        # Under an L2 penalty the weights lie in the span of the train vectors: same probe, fewer columns.
+        energy, axes = np.linalg.eigh((train @ train.T).astype(np.float64))
+        kept = energy > 1e-6 * energy.max()
+        if kept.any():
+            basis = train.T @ (axes[:, kept] / np.sqrt(energy[kept])).astype(np.float32)
+            train, test = train @ basis, test @ basis
+    return next(_path(train, labels, (choose_strength(train, labels, groups),))).predict(test)

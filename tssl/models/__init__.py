@@ -1,0 +1,1 @@
+"""The temporal head, and the video features read from it."""

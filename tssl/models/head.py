@@ -1,0 +1,85 @@
+"""A trained head as it is stored: `head.json` and `head.safetensors`."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from tssl.artefact import PathLike, differences, file_digest, read_manifest, write_manifest
+from tssl.cache.reader import FeatureCache
+from tssl.errors import TsslError
+from tssl.models.temporal import ModelFactory, TemporalModel, pool
+from tssl.pretext.settings import TemporalSettings, temporal_settings
+
+WEIGHTS = "head.safetensors"
+
+
+@dataclass(frozen=True)
+class Head:
+    path: Path
+    model: TemporalModel
+    settings: TemporalSettings  # with nothing left to derive
+    manifest: dict[str, Any]
+
+    @classmethod
+    def load(
+        cls, path: "PathLike | Head", model: ModelFactory | None = None, device: torch.device | str = "cpu"
+    ) -> "Head":
+        """`model` is needed for a head that was trained with one: no code is stored with the weights."""
+        if isinstance(path, Head):
+            path.model.to(device)
+            return path
+        path = Path(path)
+        manifest = read_manifest(path, "head")
+        if manifest["weights"] is None:
+            raise TsslError(f"{path} has not finished training; run the same command again to resume it")
+        if not (path / WEIGHTS).is_file() or file_digest(path / WEIGHTS) != manifest["weights"]:
+            raise TsslError(f"{path / WEIGHTS} is missing or damaged; restore it, or train with --overwrite")
+        if manifest["model"] and model is None:
+            raise TsslError(
+                f"{path} was trained with your own model, {manifest['model']}; "
+                "load it in Python with tssl.Head.load(path, model=...)"
+            )
+        settings = temporal_settings(**manifest["settings"])
+        with torch.random.fork_rng([]):
+            network = TemporalModel(manifest["tokens"]["dim"], settings, model)
+        try:
+            network.load_state_dict(safetensors.torch.load_file(path / WEIGHTS))
+        except RuntimeError:
+            raise TsslError(
+                f"{path} does not fit this model; pass the one that it was trained with"
+            ) from None
+        return cls(path, network.to(device).eval(), settings, manifest)
+
+    @property
+    def pretext(self) -> dict[str, Any]:
+        """Pretext scores at the end of training, under "train" and, if any were held out, "unseen"."""
+        return self.manifest["pretext"]
+
+    def copy_to(self, folder: Path) -> None:
+        """Store what it takes to load this head again, without the record of its training."""
+        folder.mkdir()
+        shutil.copyfile(self.path / WEIGHTS, folder / WEIGHTS)
+        write_manifest(folder, "head", **self.manifest | {"trained_on": []})
+
+    def check_fits(self, cache: FeatureCache) -> None:
+        if found := differences(self.manifest["tokens"], cache.spec.token_space()):
+            raise TsslError(
+                f"{self.path} does not fit {cache.path}: it is for tokens of {self.manifest['encoder']} "
+                f"with {found}; extract with --like the head's cache, or train a head on this one"
+            )
+
+    def has_seen(self, cache: FeatureCache, video_ids: list[str]) -> np.ndarray:
+        """Which of these videos the head trained on, told by their content."""
+        seen = set(self.manifest["trained_on"])
+        return np.array([cache.digest(video) in seen for video in video_ids], bool)
+
+    @torch.no_grad()
+    def embed_clips(self, clips: np.ndarray) -> np.ndarray:
+        """[clip, 8, dim] tokens to [clip, features], in fp32 so that any machine gives the same."""
+        tokens = torch.from_numpy(clips).to(next(self.model.parameters()).device).float()
+        return pool(self.model(tokens), self.settings.pooling).cpu().numpy()

@@ -1,0 +1,95 @@
+"""`tssl run` and `tssl demo`: the stages in a chain."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tssl.artefact import PathLike, existing_manifest, new_folder, write_json
+from tssl.cache.extract import Extraction, extract
+from tssl.cache.spec import ExtractSettings
+from tssl.datasets.table import match_rows
+from tssl.errors import TsslError
+from tssl.pretext.settings import temporal_settings
+from tssl.progress import SILENT, Progress
+from tssl.search.index import VideoIndex, build_index
+from tssl.video.sources import find_videos
+
+if TYPE_CHECKING:
+    from tssl.models.head import Head
+
+# `seed` is the head's. The views keep theirs, so that another seed needs no new cache.
+_EXTRACT_FIELDS = {field.name for field in fields(ExtractSettings)} - {"seed"}
+
+
+@dataclass(frozen=True)
+class Run:
+    extraction: Extraction
+    head: "Head"
+    index: VideoIndex
+    scores: dict[str, Any] | None  # as from `evaluate`, if there was a table
+
+
+def run(
+    videos: PathLike,
+    out: PathLike,
+    *,
+    dataset: PathLike | None = None,
+    preset: str = "default",
+    overwrite: bool = False,
+    tensorboard: bool = False,
+    device: str = "auto",
+    progress: Progress = SILENT,
+    **settings: Any,
+) -> Run:
+    """Make `out/cache`, `out/head` and `out/index`, and with a table `out/scores.json`. A rerun resumes.
+
+    `settings` are those of `extract` and of `pretrain_temporal`. The head is trained again when its videos
+    have changed; a head with other settings is replaced only with `overwrite`.
+    """
+    from tssl.evaluation.scores import evaluate, make_protocol
+    from tssl.training.temporal import train_head, training_rows
+
+    # Whatever can be refused is refused before the hours of extraction.
+    out, sources = Path(out), find_videos(videos)
+    asked = temporal_settings(preset, **{k: v for k, v in settings.items() if k not in _EXTRACT_FIELDS})
+    if dataset is not None:
+        make_protocol(match_rows(dataset, [source.id for source in sources], SILENT), dataset)
+    for kind in ("head", "index"):
+        existing_manifest(out / kind, kind)
+
+    options = {key: value for key, value in settings.items() if key in _EXTRACT_FIELDS}
+    extraction = extract(sources, out / "cache", device=device, progress=progress, **options)
+    cache = extraction.cache
+    rows = training_rows(cache, dataset, SILENT)
+    head = train_head(
+        cache,
+        rows,
+        asked,
+        out / "head",
+        overwrite=overwrite,
+        follow_data=True,
+        tensorboard=tensorboard,
+        device=device,
+        progress=progress,
+    )
+    index = build_index(cache, out / "index", head, device=device, progress=progress)
+    scores = None
+    if dataset is not None:
+        scores = evaluate(cache, dataset, head, device=device, progress=progress)
+        write_json(out / "scores.json", scores)
+    return Run(extraction, head, index, scores)
+
+
+def demo(out: PathLike = "tssl-demo", *, progress: Progress = SILENT, **options: Any) -> Run:
+    """`run` on generated clips, small enough for a few minutes on two cores. `options` are `run`'s."""
+    from tssl.video.synthetic import write_motion_clips
+
+    clips = Path(out, "synthetic")
+    if not (clips / "dataset.csv").is_file():
+        if clips.exists():
+            raise TsslError(f"{clips} exists and is not the demo's; choose another folder")
+        with new_folder(clips) as folder:
+            write_motion_clips(folder, per_class=15)
+    progress.note("The clips are synthetic: their six classes look alike and differ only in motion.")
+    options = {"image_size": 96, "steps": 400} | options
+    return run(clips / "videos", out, dataset=clips / "dataset.csv", progress=progress, **options)

@@ -1,0 +1,169 @@
+"""Batches of token clips from a cache: what the head trains on, and what your own model can."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tssl.cache.reader import FeatureCache
+from tssl.pretext import samplers
+from tssl.pretext.settings import TemporalSettings
+
+_STRIDE_SECONDS = 0.14  # the paper's stride of 4, at 25 to 30 frames per second
+_WINDOW_SECONDS = 1.6
+_PAPER_SKIPS = (1, 4, 8)
+
+
+@dataclass(frozen=True)
+class Clips:
+    tokens: Tensor  # [clip, 8, dim] float32
+    videos: np.ndarray  # [clip] positions in `cache.video_ids`
+    frames: np.ndarray  # [clip, 8]
+    views: np.ndarray  # [clip]
+    targets: Tensor  # OFL: [clip, 8] bool, replaced; TSP: [clip, 7] class; a pair: [clip] its row
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A task that no video is long enough for is None."""
+
+    ofl: Clips | None
+    tsp: Clips | None
+    pair: tuple[Clips, Clips] | None  # row i of each: the same stretch of a video, in different views
+
+
+def gather_clips(
+    cache: FeatureCache,
+    videos: np.ndarray,
+    frames: np.ndarray,
+    views: np.ndarray,
+    targets: np.ndarray,
+    device: torch.device,
+) -> Clips:
+    tokens = torch.from_numpy(cache.gather(videos[:, None], frames, views[:, None]))
+    return Clips(tokens.to(device).float(), videos, frames, views, torch.from_numpy(targets).to(device))
+
+
+def derive(settings: TemporalSettings, cache: FeatureCache, video_ids: Sequence[str]) -> TemporalSettings:
+    """Fill in what `settings` leaves to the cache, from these videos' frame rate and lengths."""
+    some = video_ids[:: -(-len(video_ids) // 200)]
+    gaps = [np.median(np.diff(times)) for times in map(cache.timestamps, some) if len(times) > 1]
+    fps = 1 / float(np.median(gaps)) if gaps else 1.0
+    stride = settings.stride or max(1, round(_STRIDE_SECONDS * fps))
+    skips = settings.skips or (_PAPER_SKIPS if stride > 2 else (1, 2, 4))
+    return replace(
+        settings,
+        stride=stride,
+        skips=samplers.fitting_skips(skips, cache.frame_counts[cache.positions(video_ids)]),
+        window=settings.window or max(2 * samplers.CLIP_FRAMES, round(_WINDOW_SECONDS * fps)),
+    )
+
+
+class ClipBatches:
+    """An endless, seeded sequence of batches. Batch `step` is the same whatever was drawn before it."""
+
+    def __init__(
+        self,
+        cache: FeatureCache,
+        settings: TemporalSettings | None = None,
+        video_ids: Sequence[str] | None = None,
+        *,
+        tasks: Sequence[str] = ("ofl", "tsp", "pair"),
+        device: torch.device | str = "cpu",
+    ) -> None:
+        video_ids = cache.video_ids if video_ids is None else video_ids
+        self.cache, self.device = cache, torch.device(device)
+        self.settings = settings = derive(settings or TemporalSettings(), cache, video_ids)
+        assert settings.stride and settings.skips and settings.window  # noqa: PT018
+        self.stride, self.skips, self.window = settings.stride, settings.skips, settings.window
+        videos = cache.positions(video_ids)
+        needs = {
+            "ofl": samplers.ofl_min_length(settings.min_distance),
+            "tsp": samplers.tsp_min_length(self.skips),
+            "pair": 2,
+        }
+        # The videos that are long enough for each task.
+        self.videos = {task: videos[cache.frame_counts[videos] >= needs[task]] for task in tasks}
+        # In a collection smaller than a batch, long videos give a pair from each of several stretches.
+        paired = self.videos.get("pair", videos[:0])
+        most = -(-settings.batch // max(1, len(paired)))
+        self._stretches = np.clip(cache.frame_counts[paired] // (2 * self.window), 1, most)
+        self._stretch_ends = np.cumsum(self._stretches)
+
+    @property
+    def tasks(self) -> list[str]:
+        """The tasks that batches will hold."""
+        enough = {task: len(videos) > 0 for task, videos in self.videos.items()}
+        enough["pair"] = self._stretches.sum() > 1
+        return [task for task, there in enough.items() if there]
+
+    def _clips(
+        self,
+        rng: np.random.Generator,
+        videos: np.ndarray,
+        frames: np.ndarray,
+        views: np.ndarray,
+        targets: np.ndarray,
+    ) -> Clips:
+        if self.settings.shuffle_frames:
+            frames = rng.permuted(frames, axis=1)
+        return gather_clips(self.cache, videos, frames, views, targets, self.device)
+
+    def _draw(self, rng: np.random.Generator, task: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Videos, their lengths, and a view of each."""
+        pool, size = self.videos[task], self.settings.batch
+        videos = rng.choice(pool, size, replace=len(pool) < size)
+        views = np.minimum(rng.integers(1, max(2, self.cache.views), size), self.cache.views - 1)
+        return (
+            videos,
+            self.cache.frame_counts[videos],
+            views * (rng.random(size) >= self.settings.plain_share),
+        )
+
+    def _ofl(self, rng: np.random.Generator) -> Clips:
+        settings = self.settings
+        videos, lengths, views = self._draw(rng, "ofl")
+        outliers = np.array(settings.outliers)
+        if settings.clip_level:  # order verification: half of the clips are whole
+            outliers = np.outer(np.maximum(outliers, 1), rng.random(len(videos)) < 0.5)
+        frames, replaced = samplers.ofl_clips(
+            rng, lengths, self.stride, settings.max_distance, settings.min_distance, outliers
+        )
+        return self._clips(rng, videos, frames, views, replaced)
+
+    def _tsp(self, rng: np.random.Generator) -> Clips:
+        videos, lengths, views = self._draw(rng, "tsp")
+        frames, classes = samplers.tsp_clips(rng, lengths, self.skips, constant=self.settings.clip_level)
+        return self._clips(rng, videos, frames, views, classes)
+
+    def _pair(self, rng: np.random.Generator) -> tuple[Clips, Clips]:
+        size = min(self.settings.batch, self._stretch_ends[-1])
+        picks = rng.choice(self._stretch_ends[-1], size, replace=False)
+        rows = np.searchsorted(self._stretch_ends, picks, side="right")
+        videos = self.videos["pair"][rows]
+        room = self.cache.frame_counts[videos] // self._stretches[rows]
+        spans = np.minimum(room, self.window)
+        starts = (self._stretch_ends[rows] - 1 - picks) * room + rng.integers(room - spans + 1)
+        views = rng.integers(self.cache.views, size=size)
+        others = (views + rng.integers(1, max(2, self.cache.views), size)) % self.cache.views
+
+        def side(views: np.ndarray) -> Clips:
+            frames = starts[:, None] + samplers.spread_clips(spans, rng.random((size, samplers.CLIP_FRAMES)))
+            return self._clips(rng, videos, frames, views, np.arange(size))
+
+        return side(views), side(others)
+
+    def batch(self, step: int) -> Batch:
+        # A generator for each task, so that switching one off leaves the others' clips as they were.
+        tasks, seed = self.tasks, self.settings.seed
+        return Batch(
+            self._ofl(np.random.default_rng([seed, step, 0])) if "ofl" in tasks else None,
+            self._tsp(np.random.default_rng([seed, step, 1])) if "tsp" in tasks else None,
+            self._pair(np.random.default_rng([seed, step, 2])) if "pair" in tasks else None,
+        )
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.batch, count())

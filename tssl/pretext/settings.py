@@ -1,0 +1,118 @@
+"""The settings of stage two, and its two presets."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from tssl.errors import SettingError, check_choice, check_range
+from tssl.pretext.samplers import MAX_OUTLIERS
+from tssl.values import convert_fields
+
+
+@dataclass(frozen=True)
+class TemporalSettings:
+    """The defaults are the default preset. None means: derived from the cache."""
+
+    # The head
+    width: int = 128
+    layers: int = 2
+    heads: int = 4
+    mlp_ratio: int = 2
+    dropout: float = 0.0
+    pre_norm: bool = True
+    centre: bool = True  # take away the clip's mean token and rescale, so that the head sees change alone
+    channel_dropout: float = 0.5
+
+    # The objective: weights of Eq. 5, and of the contrastive loss on the head's output
+    ofl: float = 1.0
+    tsp: float = 1.0
+    contrast: float = 1.0
+    temperature: float = 0.2
+    clip_level: bool = False  # Table 3: one label for a clip, instead of one for each frame
+
+    # Clips
+    stride: int | None = None
+    max_distance: int = 64
+    min_distance: int = 1
+    outliers: tuple[int, ...] = (0, MAX_OUTLIERS)
+    skips: tuple[int, ...] | None = None
+    window: int | None = None  # the frames that one contrastive or read-out clip is spread over
+    plain_share: float = 0.5  # of OFL and TSP clips, the share drawn from view 0
+    shuffle_frames: bool = False  # a control: train and read with every video's frames in random order
+
+    # Read-out
+    pooling: str = "halves"
+    temporal_weight: float = 1.0
+    drift_weight: float = 1.0
+
+    # Optimisation
+    steps: int | None = 1500
+    epochs: int = 80  # counts only if steps is None
+    batch: int = 64
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.05
+    schedule: str = "cosine"
+    keep: str = "last"
+    holdout: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("width", "layers", "heads", "mlp_ratio", "min_distance", "epochs", "batch"):
+            check_range(name, getattr(self, name), 1, 2**16)
+        for name in ("ofl", "tsp", "contrast", "temporal_weight", "drift_weight", "weight_decay", "seed"):
+            check_range(name, getattr(self, name), 0)
+        for name in ("dropout", "channel_dropout", "holdout"):
+            check_range(name, getattr(self, name), 0, 0.95)
+        for name, low in (("stride", 1), ("window", 1), ("steps", 0)):
+            if getattr(self, name) is not None:
+                check_range(name, getattr(self, name), low)
+        check_range("plain_share", self.plain_share, 0, 1)
+        check_range("temperature", self.temperature, 1e-3, 100)
+        check_range("learning_rate", self.learning_rate, 1e-9)
+        check_range("max_distance", self.max_distance, self.min_distance + MAX_OUTLIERS - 1)
+        check_choice("pooling", self.pooling, ("mean", "halves"))
+        check_choice("schedule", self.schedule, ("cosine", "plateau"))
+        check_choice("keep", self.keep, ("best", "last"))
+        if self.width % self.heads:
+            raise SettingError(f"width must be a multiple of heads; got {self.width} and {self.heads}")
+        if len(self.outliers) != 2 or not 0 <= self.outliers[0] <= self.outliers[1] <= MAX_OUTLIERS:
+            raise SettingError(f"outliers must be a lowest and a highest count, 0 to 4; got {self.outliers}")
+        if self.skips is not None and (len(set(self.skips)) < max(2, len(self.skips)) or min(self.skips) < 1):
+            raise SettingError(f"skips must be two or more different numbers from 1; got {self.skips}")
+
+
+PRESETS = {
+    "default": TemporalSettings(),
+    # Appendix C. What it leaves unsaid is torch.nn.TransformerEncoderLayer's default, except for dropout.
+    "paper": TemporalSettings(
+        width=512,
+        layers=6,
+        heads=8,
+        mlp_ratio=4,
+        pre_norm=False,
+        centre=False,
+        channel_dropout=0.0,
+        contrast=0.0,
+        stride=4,
+        skips=(1, 4, 8),
+        window=32,
+        plain_share=0.0,
+        pooling="mean",
+        temporal_weight=1.0,
+        drift_weight=0.0,
+        steps=None,
+        batch=128,
+        learning_rate=1e-4,
+        weight_decay=0.0,
+        schedule="plateau",
+        keep="last",
+    ),
+}
+TEMPORAL_FIELDS = tuple(field.name for field in fields(TemporalSettings))
+READOUT_FIELDS = ("pooling", "temporal_weight", "drift_weight")  # these need no new training
+
+
+def temporal_settings(preset: str = "default", **changes: Any) -> TemporalSettings:
+    check_choice("preset", preset, tuple(PRESETS))
+    if changes.get("epochs") is not None:
+        changes.setdefault("steps", None)
+    return replace(PRESETS[preset], **convert_fields(TemporalSettings, changes))

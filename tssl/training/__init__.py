@@ -1,0 +1,1 @@
+"""The training loop, and stage two on top of it."""

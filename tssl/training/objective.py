@@ -1,0 +1,86 @@
+"""Stage two's objective on a batch, and its scores under the fixed protocol."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from sklearn.metrics import average_precision_score
+from torch import Tensor
+
+from tssl.cache.reader import FeatureCache
+from tssl.models.temporal import TemporalModel
+from tssl.pretext import losses, samplers
+from tssl.pretext.batches import Batch, gather_clips
+
+# A further term of the objective. The model maps `clips.tokens` to [clip, 8, width].
+Loss = Callable[[TemporalModel, Batch], Tensor]
+
+PROTOCOL_CLIPS = 4096
+_CLIPS_AT_ONCE = 512
+
+
+def loss_terms(model: TemporalModel, batch: Batch, extra: Loss | None = None) -> dict[str, Tensor]:
+    """Each term that the settings and the batch allow, and under "loss" their weighted sum (Eq. 5)."""
+    settings = model.settings
+    ofl, tsp = batch.ofl if settings.ofl else None, batch.tsp if settings.tsp else None
+    pair = batch.pair if settings.contrast else None
+    tokens = [clips.tokens for clips in (ofl, tsp, *(pair or ())) if clips]
+    outputs = iter(model(torch.cat(tokens)).split([len(t) for t in tokens]) if tokens else ())  # one pass
+    terms = {}
+    if ofl:
+        logits, replaced = model.ofl_logits(next(outputs)), ofl.targets
+        if settings.clip_level:
+            logits, replaced = logits.mean(1), replaced.any(1)
+        terms["ofl"] = losses.ofl_loss(logits, replaced)
+    if tsp:
+        output, classes = next(outputs), tsp.targets
+        if settings.clip_level:
+            logits, classes = model.tsp(output.mean(1, keepdim=True)), classes[:, :1]
+        else:
+            logits = model.tsp_logits(output)
+        terms["tsp"] = losses.tsp_loss(logits, classes)
+    if pair:
+        first, second = (model.embedding(output) for output in outputs)
+        terms["contrast"] = losses.contrastive_loss(first, second, settings.temperature)
+    weighted = [getattr(settings, name) * term for name, term in terms.items()]
+    if extra:
+        terms["custom"] = extra(model, batch)
+        weighted.append(terms["custom"].float())
+    return terms | {"loss": torch.stack(weighted).sum() if weighted else torch.zeros(())}
+
+
+@torch.no_grad()
+def pretext_scores(
+    model: TemporalModel, cache: FeatureCache, video_ids: Sequence[str], clips: int = PROTOCOL_CLIPS
+) -> dict[str, float | None]:
+    """OFL average precision and TSP accuracy, in percent, each with its chance level.
+
+    The sampler is fixed, whatever the model trained on: an augmented view, stride 4, 0 to 4 outliers from
+    within 64 frames. A task that no video is long enough for is None.
+    """
+    rng, skips = np.random.default_rng(0), model.settings.skips or ()
+    everyone, device = cache.positions(video_ids), next(model.parameters()).device
+
+    def draw(min_length: int) -> np.ndarray:
+        pool = everyone[cache.frame_counts[everyone] >= min_length]
+        return np.resize(rng.permutation(pool), clips if len(pool) else 0)
+
+    def predict(videos: np.ndarray, frames: np.ndarray, read: Callable[[Tensor], Tensor]) -> np.ndarray:
+        views = np.minimum(rng.integers(1, max(2, cache.views), len(videos)), cache.views - 1)
+        shares = np.array_split(np.arange(len(videos)), -(-len(videos) // _CLIPS_AT_ONCE))
+        batches = (gather_clips(cache, videos[s], frames[s], views[s], s, device) for s in shares)
+        return torch.cat([read(model(batch.tokens)) for batch in batches]).float().cpu().numpy()
+
+    scores: dict[str, float | None] = dict.fromkeys(("ofl_ap", "ofl_chance", "tsp_top1", "tsp_chance"))
+    if len(videos := draw(samplers.MIN_OFL_LENGTH)):
+        frames, replaced = samplers.ofl_clips(rng, cache.frame_counts[videos])
+        logits = predict(videos, frames, model.ofl_logits)
+        scores["ofl_ap"] = 100 * float(average_precision_score(replaced.ravel(), logits.ravel()))
+        scores["ofl_chance"] = 100 * float(replaced.mean())
+    if len(videos := draw(samplers.tsp_min_length(skips))):
+        frames, classes = samplers.tsp_clips(rng, cache.frame_counts[videos], skips)
+        scores["tsp_top1"] = 100 * float(
+            (predict(videos, frames, model.tsp_logits).argmax(-1) == classes).mean()
+        )
+        scores["tsp_chance"] = 100 * float(np.bincount(classes.ravel()).max() / classes.size)
+    return scores
