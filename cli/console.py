@@ -13,7 +13,7 @@ from rich.text import Text
 from tssl.progress import Progress
 
 # File names are text: nothing in them is markup, an emoji code or a place to wrap.
-out = Console(markup=False, emoji=False, highlight=False)
+out = Console(width=None if sys.stdout.isatty() else 1000, markup=False, emoji=False, highlight=False)
 err = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 _LOG_SECONDS = 30

@@ -112,3 +112,9 @@ def training(preset: Preset, steps: int | None, seed: int, items: list[str] | No
 
     changes = {setting_name(name, TEMPORAL_FIELDS): value for name, value in parse_settings(items).items()}
     return given(preset=preset, steps=steps, seed=seed) | changes
+
+
+def ablation_settings(items: list[str] | None) -> dict[str, Any]:
+    from tssl.ablation.plan import named_settings
+
+    return named_settings(parse_settings(items), "--set")

@@ -1,6 +1,7 @@
 """Results as people read them."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -10,6 +11,7 @@ from rich.text import Text
 from .console import out, plain, say
 
 if TYPE_CHECKING:
+    from tssl.ablation.report import Ablation
     from tssl.cache.extract import Extraction
     from tssl.models.head import Head
     from tssl.search.index import Hit
@@ -18,12 +20,13 @@ if TYPE_CHECKING:
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """The first column names the row; the others are figures."""
     columns = (
-        Column(Text(h), justify="right" if i else "left", overflow="fold") for i, h in enumerate(header)
+        Column(Text(h), justify="right" if i else "left", no_wrap=i > 0, overflow="fold")
+        for i, h in enumerate(header)
     )
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
-    out.print(table, width=None if out.is_terminal else 200, crop=False)
+    out.print(table)
 
 
 def show_extraction(result: "Extraction") -> None:
@@ -81,3 +84,12 @@ def show_info(info: dict[str, Any]) -> None:
     for name, text in lines.items():
         if text:
             say(f"{name:<12}{text}")
+
+
+def show_ablation(result: "Ablation", folder: Path) -> None:
+    header, *rows = result.cells()
+    say(result.title, "bold")
+    show_table(header, rows)
+    for note in result.notes:
+        say(note)
+    say(f"Written to {folder / 'results'}.md, .csv, .json and .png.")

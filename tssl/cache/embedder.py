@@ -1,9 +1,9 @@
 """From decoded frames to tokens, exactly as a cache's settings say."""
 
 from collections.abc import Generator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tssl.cache import arrays
+from tssl.cache.jobs import Job
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.encoder.choice import Trial, choose_engine, float_engine
 from tssl.encoder.engine import Engine
@@ -31,16 +32,29 @@ HELD_OUT_CLIPS, HELD_OUT_FRAMES, HELD_OUT_STRIDE = 4, 8, 2
 
 
 def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame, None, None]:
-    """The frames that this cache keeps. Large ones are shrunk once, before any view is cut from them."""
-    settings = spec.settings
-    return read_frames(
-        path,
-        decoder=settings.decoder,
-        frame_step=settings.frame_step,
-        fps=settings.fps,
-        max_side=2 * spec.encoder.image_size,
-        **options,
-    )
+    """The frames that this cache keeps.
+
+    Large ones are shrunk once, before any view is cut from them, and by timm's own resize. Scaling while
+    decoding is no faster, and moves tokens further from timm's (a cosine of 0.9986 at 720p).
+    """
+    settings, encoder = spec.settings, spec.encoder
+    sampling: dict[str, Any] = {
+        "decoder": settings.decoder,
+        "frame_step": settings.frame_step,
+        "fps": settings.fps,
+    }
+    with closing(read_frames(path, **sampling, **options)) as frames:
+        for frame in frames:
+            if min(frame.pixels.shape[:2]) > 1.5 * encoder.image_size:
+                shrunk = render.resize_for_crop(
+                    torch.from_numpy(np.require(frame.pixels, requirements="CW"))[None],
+                    encoder.image_size,
+                    encoder.crop_fraction,
+                    encoder.crop_mode != "squash",
+                    encoder.interpolation,
+                )
+                frame = Frame(frame.seconds, shrunk[0].numpy())
+            yield frame
 
 
 def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, first: int) -> Tensor:
@@ -72,7 +86,7 @@ class _Sampler:
         return []
 
     def _clips(self, sources: Sequence[Source], wanted: list[tuple[float, slice, int]]) -> list[Tensor]:
-        clips = [c for i, want in enumerate(wanted) for c in self._clip(sources[i % len(sources)], *want)]
+        clips = [clip for source, want in zip(cycle(sources), wanted) for clip in self._clip(source, *want)]
         if not clips:
             raise TsslError(f"{sources[0].path} does not decode, so no engine can be checked; remove it")
         return clips
@@ -137,11 +151,17 @@ def stored_engine(
 
 
 def embed_frames(
-    spec: CacheSpec, engine: Engine, video_id: str, first: int, frames: list[np.ndarray]
+    spec: CacheSpec, engine: Engine, job: Job, first: int, frames: list[np.ndarray]
 ) -> np.ndarray:
     """Consecutive frames of a video, from frame `first` on, to [frame, view, dim] float16."""
-    stacked = engine.upload(frames)
-    views = [render_view(spec, stacked, video_id, view, first) for view in range(spec.settings.views)]
-    tokens = engine.embed(torch.stack(views, dim=1).flatten(0, 1))
-    with np.errstate(over="ignore"):  # the caller refuses infinities
-        return tokens.reshape(len(frames), len(views), -1).astype(np.float16)
+    video, count = job.source.id, len(frames)
+    tokens = np.empty((count, spec.settings.views, spec.encoder.dim), np.float16)
+    views = range(1 if job.donor else 0, spec.settings.views)
+    if job.donor:
+        tokens[:, 0] = job.donor.gather(job.donor.positions([video]), first + np.arange(count))
+    if views:
+        stacked = engine.upload(frames)
+        crops = torch.stack([render_view(spec, stacked, video, view, first) for view in views], dim=1)
+        with np.errstate(over="ignore"):  # the caller refuses infinities
+            tokens[:, views.start :] = engine.embed(crops.flatten(0, 1)).reshape(count, len(views), -1)
+    return tokens

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tssl.artefact import PathLike, differences, existing_manifest, file_digest, read_manifest
+from tssl.artefact import PathLike, differences, existing_manifest, file_digest
 from tssl.cache.jobs import Job, estimate_crops, plan_jobs
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec, ExtractSettings
@@ -19,6 +19,9 @@ from tssl.video.sources import Source, find_videos
 
 if TYPE_CHECKING:
     from tssl.encoder.engine import Engine
+
+# What may differ from the cache given as `like`: these leave view 0 as it is.
+_FREE_OF_LIKE = ("views", "seed", "augmentation")
 
 
 @dataclass
@@ -103,10 +106,9 @@ def _fill(
                 if isinstance(event, VideoError) or event.ends:
                     total -= crops[video]  # what the estimate was off by
                 progress.update(result.crops, max(total, result.crops))
-        writer.flush()
     finally:
-        writer.discard()
         progress.finish()
+        writer.close()
 
 
 def extract(
@@ -121,8 +123,8 @@ def extract(
     """Embed the videos that are new, changed or unfinished into the cache at `out`.
 
     `settings` are the fields of `ExtractSettings`. Those that are left out or None come from the cache if it
-    exists, else from the cache `like`, else from the defaults. A video that cannot be read is reported in
-    the result, and the others are kept.
+    exists, else from the cache `like`, else from the defaults. Views, seed and augmentation may differ from
+    those of `like`. A video that cannot be read is reported in the result, and the others are kept.
     """
     started = time.perf_counter()
     out = Path(out)
@@ -131,16 +133,18 @@ def extract(
     sources = videos if isinstance(videos, list) else find_videos(videos)
 
     cache = FeatureCache.open(out) if existing_manifest(out, "cache") else None
-    spec, origin = None, out
+    spec, origin, model = None, out, None
     if like is not None:
         origin = Path(like)
-        spec = _agreed(origin, CacheSpec.from_json(read_manifest(origin, "cache")), given)
+        model = FeatureCache.open(origin)
+        own = {key: given[key] for key in _FREE_OF_LIKE if key in given}
+        spec = _agreed(origin, replace(model.spec, settings=replace(model.spec.settings, **own)), given)
         given = vars(spec.settings) | {"encoder": spec.encoder.name}
     if cache is not None:
         spec, origin = _agreed(out, cache.spec, given), out
     wanted = spec.settings if spec else wanted
 
-    jobs = plan_jobs(sources, cache)
+    jobs = plan_jobs(sources, cache, model)
     if cache is not None and not jobs:
         return Extraction(cache, unchanged=len(sources), startup_seconds=time.perf_counter() - started)
 
@@ -148,10 +152,12 @@ def extract(
     from tssl.cache.embedder import new_engine, stored_engine
     from tssl.hardware import pick_device
 
-    crops, readable = estimate_crops(jobs, wanted)
+    crops, readable, problem = estimate_crops(jobs, wanted)
     total = sum(crops.values())
     trials: list[Any] = []
     if spec is None:
+        if not readable:
+            raise TsslError(f"none of the {len(jobs):,} videos can be read. The first is {problem}")
         spec, engine, trials = new_engine(wanted, readable, total, pick_device(device), progress)
     else:
         engine = stored_engine(spec, origin, total, pick_device(device), progress)

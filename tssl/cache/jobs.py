@@ -1,8 +1,8 @@
 """Which videos a cache still needs, and about how much work they are."""
 
 import os
-from contextlib import suppress
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 from statistics import mean
 
 from tssl.cache.reader import FeatureCache
@@ -19,6 +19,7 @@ class Job:
     source: Source
     first: int = 0  # frames before this one are already stored
     revision: int = 0
+    donor: FeatureCache | None = None  # a cache that already has this video's view 0
 
 
 def _same_content(source: Source, record: Record) -> bool:
@@ -33,37 +34,45 @@ def _elsewhere(source: Source, record: Record) -> bool:
     return os.path.realpath(source.path) != os.path.realpath(record.path)
 
 
-def plan_jobs(sources: list[Source], cache: FeatureCache | None) -> list[Job]:
+def _job(source: Source, cache: FeatureCache | None) -> Job | None:
     if cache is None:
-        return [Job(source) for source in sources]
-    known, jobs = cache.catalogue, []
-    for source in sources:
-        stored, begun = known.videos.get(source.id), known.unfinished.get(source.id)
-        if stored and _same_content(source, stored.records[-1]):
-            continue
-        if stored and _elsewhere(source, stored.records[-1]):
-            raise TsslError(
-                f"{cache.path} has the id {source.id} from {stored.records[-1].path}, and {source.path} is "
-                "another video; extract a folder above both, or use a new cache with --like"
-            )
-        if begun and _same_content(source, begun.records[-1]):
-            jobs.append(Job(source, begun.frames, begun.records[-1].revision))
-        else:
-            jobs.append(Job(source, 0, known.revisions.get(source.id, -1) + 1))
-    return jobs
+        return Job(source)
+    known = cache.catalogue
+    stored, begun = known.videos.get(source.id), known.unfinished.get(source.id)
+    if stored and _same_content(source, stored.records[-1]):
+        return None
+    if stored and _elsewhere(source, stored.records[-1]):
+        raise TsslError(
+            f"{cache.path} has the id {source.id} from {stored.records[-1].path}, and {source.path} is "
+            "another video; extract a folder above both, or use a new cache with --like"
+        )
+    if begun and _same_content(source, begun.records[-1]):
+        return Job(source, begun.frames, begun.records[-1].revision)
+    return Job(source, 0, known.revisions.get(source.id, -1) + 1)
 
 
-def estimate_crops(jobs: list[Job], settings: ExtractSettings) -> tuple[dict[str, int], list[Source]]:
-    """Crops per video id, from the headers of a spread of the videos; and those whose header was read."""
+def plan_jobs(sources: list[Source], cache: FeatureCache | None, like: FeatureCache | None) -> list[Job]:
+    def with_donor(job: Job) -> Job:
+        stored = like.catalogue.videos.get(job.source.id) if like else None
+        return replace(job, donor=like) if stored and _same_content(job.source, stored.records[-1]) else job
+
+    return [with_donor(job) for source in sources if (job := _job(source, cache))]
+
+
+def estimate_crops(jobs: list[Job], settings: ExtractSettings) -> tuple[dict[str, int], list[Source], str]:
+    """Crops per video id, from the headers of some of the videos; those videos; and the first failure."""
     from tssl.video.reader import estimate_frames
 
-    spread = jobs[:: -(-len(jobs) // _HEADERS_READ)]
-    frames = {job.source.id: 0 for job in spread}
-    for job in spread:
-        with suppress(VideoError):
+    frames: dict[str, int] = {}
+    readable, problem = [], ""
+    for job in random.Random(0).sample(jobs, len(jobs)):
+        try:
             frames[job.source.id] = estimate_frames(job.source.path, settings.frame_step, settings.fps)
+            readable.append(job.source)
+        except VideoError as error:
+            frames[job.source.id], problem = 0, problem or str(error)
+        if len(readable) == _HEADERS_READ:
+            break
     usual = round(mean(frames.values()))
-    crops = {
-        job.source.id: settings.views * max(0, frames.get(job.source.id, usual) - job.first) for job in jobs
-    }
-    return crops, [job.source for job in spread if frames[job.source.id]]
+    left = {job.source.id: max(0, frames.get(job.source.id, usual) - job.first) for job in jobs}
+    return {video: settings.views * count for video, count in left.items()}, readable, problem

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections import OrderedDict
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import cached_property
@@ -31,7 +31,8 @@ class FeatureCache:
         self.trials: list[dict[str, Any]] = manifest["trials"]
         self.views, self.dim = self.spec.settings.views, self.spec.encoder.dim
         self._rows: dict[str, int] = {}
-        self._maps: OrderedDict[str, np.ndarray] = OrderedDict()
+        self._maps: dict[str, np.ndarray] = {}
+        self._lock = threading.Lock()
         self.catalogue = catalogue(self._read_parts())
         self.video_ids: list[str] = list(self.catalogue.videos)
         self.frame_counts = np.array([v.frames for v in self.catalogue.videos.values()], dtype=np.int64)
@@ -39,6 +40,9 @@ class FeatureCache:
     @classmethod
     def open(cls, path: "PathLike | FeatureCache") -> "FeatureCache":
         return path if isinstance(path, FeatureCache) else cls(Path(path))
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return FeatureCache, (self.path,)  # another process maps the files for itself
 
     def __len__(self) -> int:
         return len(self.video_ids)
@@ -70,12 +74,13 @@ class FeatureCache:
 
     def _part_tokens(self, part: str) -> np.ndarray:
         """[row * view, dim], mapped."""
-        if part not in self._maps:
-            if len(self._maps) >= _MAX_OPEN_PARTS:
-                self._maps.popitem(last=False)
-            shape = (self._rows[part] * self.views, self.dim)
-            self._maps[part] = arrays.map_array(self._chunks(part)[0], shape, "<f2")
-        return self._maps[part]
+        with self._lock:
+            if part not in self._maps:
+                if len(self._maps) >= _MAX_OPEN_PARTS:
+                    self._maps.popitem()  # the newest: batches sweep the parts in order
+                shape = (self._rows[part] * self.views, self.dim)
+                self._maps[part] = arrays.map_array(self._chunks(part)[0], shape, "<f2")
+            return self._maps[part]
 
     @cached_property
     def _positions(self) -> dict[str, int]:

@@ -73,7 +73,7 @@ def stream_tokens(
         raise _Stopped
 
     def embed(job: Job, first: int, pixels: list[np.ndarray], seconds: list[float], ends: bool) -> Chunk:
-        tokens = embed_frames(spec, engine, job.source.id, first, pixels)
+        tokens = embed_frames(spec, engine, job, first, pixels)
         return Chunk(tokens, np.array(seconds), ends)
 
     def decode(job: Job, pool: ThreadPoolExecutor) -> None:

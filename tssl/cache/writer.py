@@ -49,6 +49,7 @@ class CacheWriter:
         self._row_shape = (spec.settings.views, spec.encoder.dim)
         self._runs: dict[str, _Run] = {}
         self._file: BinaryIO | None = None
+        self._busy = False  # stays set if a call is interrupted, which may leave the part inconsistent
         self._sweep()
         self._reset()
 
@@ -72,7 +73,7 @@ class CacheWriter:
 
     def add(self, video: str, tokens: np.ndarray, seconds: np.ndarray, ends: bool) -> None:
         """Append [frame, view, dim] tokens and their times to a video that was begun."""
-        run = self._runs[video]
+        run, self._busy = self._runs[video], True
         run.tokens.append(tokens.astype("<f2", copy=False))
         run.seconds.append(seconds)
         run.size += run.tokens[-1].nbytes
@@ -82,6 +83,7 @@ class CacheWriter:
             del self._runs[video]
         if time.monotonic() > self._deadline or (self._file and self._file.tell() >= PART_BYTES):
             self.flush()
+        self._busy = False
 
     def abandon(self, video: str) -> None:
         """Give up on a video. What was written of it stays invisible, since it never ends."""
@@ -106,6 +108,7 @@ class CacheWriter:
 
     def flush(self) -> None:
         """Publish everything so far as a part, with the beginnings of unfinished videos."""
+        self._busy = True
         for run in self._runs.values():
             if run.tokens:
                 self._write(run, ends=False)
@@ -122,10 +125,15 @@ class CacheWriter:
                 publish(self._part, self._path / PARTS / self._part.name)
             self._file = None
         self._reset()
+        self._busy = False
 
-    def discard(self) -> None:
-        """Drop what is not published. For errors, after which the part may be inconsistent."""
-        if self._file is not None:
-            with suppress(OSError):
-                self._file.close()
-        shutil.rmtree(self._part, ignore_errors=True)
+    def close(self) -> None:
+        """Publish what is sound, also after an error or Ctrl-C, and remove the rest."""
+        try:
+            if not self._busy:
+                self.flush()
+        finally:
+            if self._file is not None:
+                with suppress(OSError):
+                    self._file.close()
+            shutil.rmtree(self._part, ignore_errors=True)

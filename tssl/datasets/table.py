@@ -61,6 +61,10 @@ def _body(
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for raw in reader:
         cells, line = [_clean(cell) for cell in raw], offset + reader.line_num
+        if any("\n" in cells[place] for place in places.values() if place < len(cells)):
+            raise TsslError(
+                f"{path}, before line {line + 1}: a value runs over lines; look for a quote that is not closed"
+            )
         if any(cells[len(header) :]):
             raise TsslError(
                 f"{path}, line {line}: more cells than the header has; quote values that hold {separator!r}"

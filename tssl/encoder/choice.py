@@ -1,8 +1,8 @@
 """Choosing an engine: the fastest whose tokens stay faithful to PyTorch fp32 on the user's frames."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -143,9 +143,9 @@ def choose_engine(
             # A first call allocates and picks kernels. A GPU needs full batches to show its rate.
             timed = frames if device.type == "cpu" else frames.repeat(16, 1, 1, 1)
             engine.embed_all(timed[: engine.workers] if device.type == "cpu" else timed)
-            started = time.perf_counter()
+            started = perf_counter()
             tokens = engine.embed_all(timed)[: len(frames)]
-            rate = len(timed) / (time.perf_counter() - started)
+            rate = len(timed) / (perf_counter() - started)
             trial = Trial(engine.precision, rate, *fidelity(tokens, expected, [len(c) for c in clips]))
             trials.append(trial)
             progress.note(f"{trial}{'' if trial.faithful else ' (not faithful)'}.")

@@ -20,10 +20,8 @@ from torch import Tensor, nn
 from tssl.encoder.engine import Engine
 from tssl.errors import TsslError
 
-Graph = ov.Model
 
-
-def convert(encoder: nn.Module, size: int) -> Graph:
+def convert(encoder: nn.Module, size: int) -> ov.Model:
     """The encoder as a graph for one crop at a time, which keeps its activations in the core's cache."""
     example = torch.zeros(1, size, size, 3, dtype=torch.uint8)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for a CUDA compiler
@@ -36,7 +34,7 @@ def convert(encoder: nn.Module, size: int) -> Graph:
         raise TsslError(f"OpenVINO cannot convert this encoder ({cause}); use precision fp32") from None
 
 
-def quantise(graph: Graph, crops: Tensor) -> Graph:
+def quantise(graph: ov.Model, crops: Tensor) -> ov.Model:
     """An int8 graph whose ranges are calibrated on `crops`."""
     import nncf
 
@@ -51,14 +49,14 @@ def quantise(graph: Graph, crops: Tensor) -> Graph:
         )
 
 
-def from_bytes(xml: bytes, weights: bytes) -> Graph:
+def from_bytes(xml: bytes, weights: bytes) -> ov.Model:
     return ov.Core().read_model(xml, weights)
 
 
 class OpenVinoEngine(Engine):
     name = "OpenVINO"
 
-    def __init__(self, graph: Graph, precision: str) -> None:
+    def __init__(self, graph: ov.Model, precision: str) -> None:
         super().__init__(precision, torch.device("cpu"))
         self.graph = graph
         self._compiled = ov.Core().compile_model(

@@ -45,7 +45,8 @@ def readout_frames(length: int, window: int) -> np.ndarray:
 
 def token_blocks(videos: Iterable[np.ndarray], head: "Head | None") -> Blocks:
     """The static, drift and (with a head) temporal block of videos given as [frame, dim] tokens."""
-    static, drifts, clips = [], [], []
+    static: list[np.ndarray] = []
+    drifts, clips = [], []
     for stored in videos:
         tokens = stored.astype(np.float32)
         if head is not None:

@@ -136,9 +136,10 @@ def train(
     def record() -> None:
         _measure(task, schedule, state)
         write_file(folder / METRICS, "".join(json.dumps(line) + "\n" for line in state.history).encode())
-        for side in ("train", "unseen") if board else ():
-            for name, value in state.history[-1].get(side, {}).items():
-                board.add_scalar(f"{name}/{side}", value, state.step)
+        if board:
+            for side in ("train", "unseen"):
+                for name, value in state.history[-1].get(side, {}).items():
+                    board.add_scalar(f"{name}/{side}", value, state.step)
 
     def save() -> None:
         buffer = io.BytesIO()

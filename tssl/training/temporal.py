@@ -31,6 +31,7 @@ from tssl.pretext import samplers
 from tssl.pretext.batches import ClipBatches, derive
 from tssl.pretext.settings import READOUT_FIELDS, TemporalSettings, temporal_settings
 from tssl.progress import SILENT, Progress
+from tssl.training.identity import code_name
 from tssl.training.loop import CHECKPOINT, METRICS, Schedule, seed_torch, train
 from tssl.training.objective import Loss, loss_terms, pretext_scores
 
@@ -122,10 +123,6 @@ def _explain(task: TemporalTask, asked: TemporalSettings, progress: Progress) ->
             progress.note(
                 f"{short:,} of {total:,} videos have under {frames} frames and give no {name.upper()} clip."
             )
-
-
-def code_name(code: Any) -> str | None:
-    return None if code is None else getattr(code, "__qualname__", type(code).__name__)
 
 
 def _conflict(stored: dict[str, Any], wanted: dict[str, Any]) -> str:

@@ -1,12 +1,12 @@
 """Decoding with decord, an extra.
 
-decord 0.6 counts packets and not frames: it shows frames that an edit list hides, and pads the end with
-copies of the last frame. Its times are wrong for AVI. So the timeline comes from PyAV's demuxer.
+decord 0.6 counts packets and not frames: where the two differ, it pads the end with copies of the last
+frame. Its times are wrong for AVI and edit lists, so the timeline comes from PyAV's demuxer.
 """
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice, repeat
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,10 @@ from PIL import Image
 
 from tssl.errors import TsslError, VideoError
 from tssl.video import pyav_decoder
-from tssl.video.frames import LazyFrame, display_size, with_times
+from tssl.video.frames import LazyFrame, stretch, with_times
 
 
-def _pictures(path: Path, hidden: int) -> Iterator[np.ndarray]:
+def _pictures(path: Path) -> Iterator[np.ndarray]:
     try:
         import decord
     except ImportError:
@@ -27,7 +27,10 @@ def _pictures(path: Path, hidden: int) -> Iterator[np.ndarray]:
     last = np.empty(0)
     try:
         reader = decord.VideoReader(str(path.absolute()), num_threads=1)  # VP9 fails on more threads
-        for picture in islice((reader.next().asnumpy() for _ in range(len(reader))), hidden, None):
+        for _ in range(len(reader)):
+            padded = reader.next().asnumpy()  # at some widths, the rows' padding poses as a fourth channel
+            height, width, _ = padded.shape
+            picture = padded.reshape(height, -1)[:, : 3 * width].reshape(height, width, 3)
             if np.array_equal(picture, last):
                 repeats += 1  # held back until a different frame shows that it was no padding
                 continue
@@ -37,28 +40,23 @@ def _pictures(path: Path, hidden: int) -> Iterator[np.ndarray]:
     except (RuntimeError, decord.DECORDError, decord._ffi.base.DECORDLimitReachedError):
         raise VideoError(path, "decord cannot read it (it lacks AV1, for one); use decoder pyav") from None
     if repeats:  # a still ending or padding: only a second decoder can tell
-        real = sum(1 for _ in pyav_decoder.decode(path, None, threads=1))
+        real = sum(1 for _ in pyav_decoder.decode(path, threads=1))
         yield from repeat(last, min(repeats, real - shown))
 
 
-def decode(path: Path, max_side: int | None) -> Iterator[LazyFrame]:
+def decode(path: Path) -> Iterator[LazyFrame]:
     with pyav_decoder.open_stream(path) as (container, stream):
-        fps, aspect = pyav_decoder.frame_rate(stream), stream.sample_aspect_ratio or 1
+        fps, wider = pyav_decoder.frame_rate(stream), stretch(stream.sample_aspect_ratio)
         unit, stored_width = float(stream.time_base or 0), stream.width
-        packets = [(packet.pts, packet.is_discard) for packet in container.demux(stream) if packet.size]
-    times = sorted(pts * unit for pts, discarded in packets if pts is not None and not discarded)
-    hidden = sum(pts is not None and pts * unit < times[0] for pts, _ in packets) if times else 0
-    stamps = iter(times)
+        shown = (packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        stamps = iter(sorted(pts * unit for pts in shown if pts is not None))
 
     def pixels(picture: np.ndarray) -> np.ndarray:
-        height, width, _ = picture.shape  # decord has already turned it upright
-        if width == stored_width:
-            size = display_size(width, height, max_side, aspect)
-        else:
-            size = display_size(height, width, max_side, aspect)[::-1]
-        if size == (width, height):
+        if wider == 1:
             return picture
-        return np.asarray(Image.fromarray(picture).resize(size, Image.Resampling.BICUBIC))
+        height, width, _ = picture.shape  # decord has already turned it upright
+        size = (round(width * wider), height) if width == stored_width else (width, round(height * wider))
+        return np.asarray(Image.fromarray(picture).resize(size, Image.Resampling.BILINEAR))
 
-    for seconds, picture in with_times(((next(stamps, None), p) for p in _pictures(path, hidden)), fps):
+    for seconds, picture in with_times(((next(stamps, None), p) for p in _pictures(path)), fps):
         yield seconds, partial(pixels, picture)

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tssl.errors import VideoError
-from tssl.video.frames import DEFAULT_FPS, LazyFrame, display_size
+from tssl.video.frames import DEFAULT_FPS, LazyFrame
 from tssl.video.sources import frame_files
 
 
-def decode(path: Path, max_side: int | None, position: float = 0.0) -> Iterator[LazyFrame]:
+def decode(path: Path, position: float = 0.0) -> Iterator[LazyFrame]:
     size = None
 
     def pixels(file: Path) -> np.ndarray:
@@ -22,7 +22,7 @@ def decode(path: Path, max_side: int | None, position: float = 0.0) -> Iterator[
                 image = ImageOps.exif_transpose(stored)
                 if image.mode.startswith("I;16"):  # `convert` would clip these to white
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                size = size or display_size(*image.size, max_side)
+                size = size or image.size
                 return np.asarray(image.convert("RGB").resize(size, Image.Resampling.BICUBIC))
         except (OSError, Image.DecompressionBombError) as error:
             raise VideoError(path, f"the frame {file.name} is unreadable ({error}); replace it") from None

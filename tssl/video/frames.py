@@ -21,18 +21,14 @@ class Frame:
     pixels: np.ndarray  # [height, width, 3] uint8 RGB, upright, with square pixels
 
 
-# A time and a way to get the pixels, so that frames which are not kept are never converted or scaled.
+# A time and a way to get the pixels, so that frames which are not kept are never converted.
 LazyFrame = tuple[float, Callable[[], np.ndarray]]
 
 
-def display_size(
-    width: int, height: int, max_side: int | None, pixel_aspect: Fraction | int | None = None
-) -> tuple[int, int]:
-    """(width, height) with square pixels, shrunk so that the short side is at most `max_side`."""
-    # Re-encoding leaves ratios such as 2048:2043, which are rounding and not anamorphic video.
-    wide = width * float(pixel_aspect) if pixel_aspect and abs(pixel_aspect - 1) > 0.01 else width
-    scale = min(1.0, max_side / min(wide, height)) if max_side else 1.0
-    return max(1, round(wide * scale)), max(1, round(height * scale))
+def stretch(pixel_aspect: Fraction | None) -> float:
+    """How much wider a stream must be to have square pixels."""
+    ratio = float(pixel_aspect or 1)
+    return ratio if abs(ratio - 1) > 0.01 else 1.0  # re-encoding leaves ratios such as 2048:2043
 
 
 def with_times(stamped: Iterable[tuple[float | None, T]], fps: float) -> Iterator[tuple[float, T]]:

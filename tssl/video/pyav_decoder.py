@@ -8,13 +8,10 @@ from pathlib import Path
 import av
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 
 from tssl.errors import VideoError
-from tssl.video.frames import DEFAULT_FPS, LazyFrame, display_size, with_times
-
-# Of swscale's filters, the one that leaves tokens closest to those of timm's own resize.
-_SHRINK = Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT
+from tssl.video.frames import DEFAULT_FPS, LazyFrame, stretch, with_times
 
 
 @contextmanager
@@ -53,15 +50,12 @@ def header_length(path: Path) -> tuple[float, float]:
         return stream.frames or (container.duration or 0) / av.time_base * fps, fps
 
 
-def decode(path: Path, max_side: int | None, threads: int, position: float = 0.0) -> Iterator[LazyFrame]:
+def decode(path: Path, threads: int, position: float = 0.0) -> Iterator[LazyFrame]:
     """Frames from the key frame before `position`, a fraction of the video's length."""
     reformatter = VideoReformatter()  # keeps swscale's tables from frame to frame
 
     def pixels(frame: av.VideoFrame, size: tuple[int, int], turns: int) -> np.ndarray:
-        scaled = size != (frame.width, frame.height)
-        rgb = reformatter.reformat(
-            frame, *size, format="rgb24", interpolation=_SHRINK if scaled else None, threads=1
-        )
+        rgb = reformatter.reformat(frame, *size, format="rgb24", threads=1)
         return np.rot90(rgb.to_ndarray(), turns)
 
     with open_stream(path) as (container, stream):
@@ -73,7 +67,7 @@ def decode(path: Path, max_side: int | None, threads: int, position: float = 0.0
         for seconds, frame in with_times(((f.time, f) for f in container.decode(stream)), frame_rate(stream)):
             # The first frame sets the shape, since a stream may change its size midway.
             shape = shape or (
-                display_size(frame.width, frame.height, max_side, stream.sample_aspect_ratio),
+                (round(frame.width * stretch(stream.sample_aspect_ratio)), frame.height),
                 round(frame.rotation / 90),
             )
             yield seconds, partial(pixels, frame, *shape)

@@ -22,17 +22,17 @@ def as_video_error(path: Path) -> Iterator[None]:
         raise VideoError(path, f"it cannot be read ({error.strerror}); check the path and rights") from None
 
 
-def _decode(path: Path, decoder: str, max_side: int | None, threads: int, at: float) -> Iterator[LazyFrame]:
+def _decode(path: Path, decoder: str, threads: int, at: float) -> Iterator[LazyFrame]:
     check_choice("decoder", decoder, ("pyav", "decord"))
     if path.is_dir():
-        return folder_decoder.decode(path, max_side, at)
+        return folder_decoder.decode(path, at)
     if path.exists() and not path.is_file():
         raise VideoError(path, "it is a pipe or a device; save the video to a file")
     if decoder == "decord" and not at:
         from tssl.video import decord_decoder
 
-        return decord_decoder.decode(path, max_side)
-    return pyav_decoder.decode(path, max_side, threads, at)
+        return decord_decoder.decode(path)
+    return pyav_decoder.decode(path, threads, at)
 
 
 def read_frames(
@@ -41,7 +41,6 @@ def read_frames(
     decoder: str = "pyav",
     frame_step: int = 1,
     fps: float | None = None,
-    max_side: int | None = None,
     skip: int = 0,
     position: float = 0.0,
     threads: int = 1,
@@ -49,13 +48,13 @@ def read_frames(
     """Yield a video's frames one at a time, or raise `VideoError`.
 
     Keeps every `frame_step`-th frame, or with `fps` the first of each 1/fps seconds; none is repeated.
-    The first `skip` of those are passed over. `max_side` caps the short side. `position`, a fraction of the
-    length, starts somewhere near there, and times then count from that place.
+    The first `skip` of those are passed over. `position`, a fraction of the length,
+    starts somewhere near there, and times then count from that place.
     """
     path = Path(path)
     kept, last_tick = 0, -1
     with as_video_error(path):
-        for index, (seconds, pixels) in enumerate(_decode(path, decoder, max_side, threads, position)):
+        for index, (seconds, pixels) in enumerate(_decode(path, decoder, threads, position)):
             tick = math.floor((seconds + _STAMP_ROUNDING) * fps) if fps else index // frame_step
             if tick > last_tick:
                 kept, last_tick = kept + 1, tick

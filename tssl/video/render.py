@@ -29,14 +29,19 @@ def _resize(frames: Tensor, height: int, width: int, mode: str) -> Tensor:
     return planes.permute(0, 2, 3, 1)
 
 
-def plain_view(frames: Tensor, size: int, crop_fraction: float, keep_aspect: bool, mode: str) -> Tensor:
-    """View 0: resize, then crop the centre, rounding as timm's evaluation transform does."""
+def resize_for_crop(frames: Tensor, size: int, crop_fraction: float, keep_aspect: bool, mode: str) -> Tensor:
+    """The resize of timm's evaluation transform, with its rounding. Doing it twice changes nothing."""
     _, height, width, _ = frames.shape
-    side = math.floor(size / crop_fraction)
-    short = min(height, width)
-    height, width = (side * height // short, side * width // short) if keep_aspect else (side, side)
-    top, left = round((height - size) / 2), round((width - size) / 2)
-    return _resize(frames, height, width, mode)[:, top : top + size, left : left + size]
+    side, short = math.floor(size / crop_fraction), min(height, width)
+    shape = (side * height // short, side * width // short) if keep_aspect else (side, side)
+    return frames if shape == (height, width) else _resize(frames, *shape, mode)
+
+
+def plain_view(frames: Tensor, size: int, crop_fraction: float, keep_aspect: bool, mode: str) -> Tensor:
+    """View 0: resize, then crop the centre."""
+    frames = resize_for_crop(frames, size, crop_fraction, keep_aspect, mode)
+    top, left = (round((length - size) / 2) for length in frames.shape[1:3])
+    return frames[:, top : top + size, left : left + size]
 
 
 def crop_each(frames: Tensor, boxes: np.ndarray, size: int) -> Tensor:

@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+from helpers import save_encoder
+from hypothesis import settings
+
+import tssl
+from tssl.video.synthetic import write_motion_clips
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = os.environ.get("TSSL_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("TSSL_TEST_DATA does not name a folder of real videos")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """A tiny ViT with random weights, as a folder."""
+    return save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """18 generated clips of 24 frames under `videos`, and `dataset.csv`."""
+    folder = tmp_path_factory.mktemp("clips")
+    write_motion_clips(folder, per_class=3, size=48)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, clips, encoder):
+    """The folder of a whole run. Tests must not change it."""
+    out = tmp_path_factory.mktemp("run")
+    tssl.run(
+        clips / "videos", out, dataset=clips / "dataset.csv", encoder=encoder, precision="fp32", steps=10
+    )
+    return out

@@ -1,0 +1,102 @@
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tssl
+from tssl.artefact import fingerprint
+from tssl.cache.spec import CacheSpec, ExtractSettings
+from tssl.cache.writer import CacheWriter, create_cache
+from tssl.encoder.info import EncoderInfo
+from tssl.video.synthetic import write_video
+
+TINY_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 2}
+SMALL_HEAD = {"width": 32, "layers": 1, "batch": 16}
+
+
+def save_encoder(folder, architecture="vit_tiny_patch16_224", arguments=TINY_VIT, size=32, seed=0):
+    import timm
+    import torch
+
+    torch.manual_seed(seed)
+    model = timm.create_model(architecture, num_classes=0, **arguments)
+    for name, parameter in model.named_parameters():
+        if "blocks" in name and parameter.ndim == 2:  # timm's initial blocks are too close to the identity
+            parameter.data *= 4
+    model.pretrained_cfg = model.pretrained_cfg | {"input_size": (3, size, size), "num_classes": 0}
+    timm.models.save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
+    return str(folder)
+
+
+def noise_video(path, frames=6, seed=0, shape=(48, 64), fps=25):
+    rng = np.random.default_rng(seed)
+    blocks = rng.integers(0, 256, (frames, shape[0] // 8, shape[1] // 8, 3), np.uint8)
+    write_video(path, (np.kron(b, np.ones((8, 8, 1), np.uint8)) for b in blocks), fps)
+    return path
+
+
+def token_spec(views, dim):
+    info = EncoderInfo("none", "0", dim, "cls", 32, 1.0, "center", "bicubic", [0.5] * 3, [0.5] * 3)
+    return CacheSpec(ExtractSettings("none", 32, views, precision="fp32"), info)
+
+
+def token_cache(path, videos, fps=25):
+    """A cache of given [frame, view, dim] arrays, by id."""
+    spec = token_spec(*next(iter(videos.values())).shape[1:])
+    create_cache(path, spec, [])
+    writer = CacheWriter(path, spec)
+    for video, tokens in videos.items():
+        writer.begin(video, 0, 0, video, "", fingerprint([video, float(tokens.sum())]))
+        writer.add(video, tokens, np.arange(len(tokens)) / fps, ends=True)
+    writer.flush()
+    return tssl.FeatureCache.open(path)
+
+
+def walks(count, frames=40, views=2, dim=24, seed=0):
+    """Tokens that move smoothly, with noise of their own in each view."""
+    rng = np.random.default_rng(seed)
+    return {
+        f"v{number:03}": 3 * rng.normal(size=dim)
+        + rng.normal(size=(frames, 1, dim)).cumsum(0) * 0.3
+        + 0.1 * rng.normal(size=(frames, views, dim))
+        for number in range(count)
+    }
+
+
+def cosines(a, b):
+    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    return (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
+
+
+class Notes(tssl.Progress):
+    def __init__(self):
+        self.text = ""
+
+    def note(self, text):
+        self.text += text + "\n"
+
+
+class StopAt(Notes):
+    """Presses Ctrl-C once a phase has got this far."""
+
+    def __init__(self, done):
+        super().__init__()
+        self.done = done
+
+    def update(self, done, total):
+        if done >= self.done:
+            raise KeyboardInterrupt
+
+
+def command(capsys, *arguments):
+    from tssl_cli.main import main
+
+    capsys.readouterr()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["tssl", *map(str, arguments)])
+        patch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
+        with pytest.raises(SystemExit) as exit:
+            main()
+    captured = capsys.readouterr()
+    return SimpleNamespace(code=exit.value.code or 0, out=captured.out, err=captured.err)

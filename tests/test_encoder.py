@@ -1,0 +1,171 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+from helpers import TINY_VIT, Notes, cosines, save_encoder
+from PIL import Image
+
+import tssl
+from tssl import TsslError, hardware
+from tssl.encoder import choice, openvino_engine
+from tssl.encoder.engine import TorchEngine
+from tssl.encoder.model import load_encoder
+
+CPU = torch.device("cpu")
+MODELS = {
+    "vit": ("vit_tiny_patch16_224", TINY_VIT, "cls"),
+    "registers": ("vit_small_patch14_reg4_dinov2", TINY_VIT | {"init_values": 0.5, "qk_norm": True}, "cls"),
+    "dinov3": ("vit_small_patch16_dinov3", TINY_VIT, "cls"),
+    "swin": (
+        "swin_tiny_patch4_window7_224",
+        {"img_size": 32, "embed_dim": 24, "depths": (1, 1), "num_heads": (1, 2), "window_size": 4},
+        "pooled",
+    ),
+    "cnn": ("test_resnet", {}, "pooled"),
+}
+
+
+def random_crops(count, seed=0):
+    return torch.randint(
+        256, (count, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed)
+    )
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_every_engine_gives_timm_s_features(tmp_path, kind):
+    architecture, arguments, pooling = MODELS[kind]
+    encoder = load_encoder(save_encoder(tmp_path, architecture, arguments))
+    model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model) | {"crop_pct": 1})
+    crops = random_crops(3)
+    with torch.no_grad():
+        images = torch.stack([transform(Image.fromarray(crop.numpy())) for crop in crops])
+        expected = model.forward_features(images)[:, 0] if pooling == "cls" else model(images)
+    assert (encoder.info.pooling, encoder.info.dim) == (pooling, expected.shape[1])
+    graph = openvino_engine.convert(encoder, 32)
+    for engine in (TorchEngine(encoder, "fp32", CPU), openvino_engine.OpenVinoEngine(graph, "fp32")):
+        np.testing.assert_allclose(engine.embed_all(crops), expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_precision_stays_close(encoder, precision):
+    model, crops = load_encoder(encoder), random_crops(4)
+    half, full = (TorchEngine(model, p, CPU).embed_all(crops) for p in (precision, "fp32"))
+    assert 0.999 < cosines(half, full).min() < 1
+
+
+def test_weights_that_do_not_fit_are_refused(tmp_path):
+    save_encoder(tmp_path)
+    weights = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    del weights["blocks.1.mlp.fc1.weight"]
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(TsslError, match=r"blocks\.1\.mlp\.fc1\.weight"):
+        load_encoder(str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["vit_smal_patch16_224.dino", "vit_small_patch16_224.dinoo", "./nowhere"])
+def test_an_unknown_encoder_gets_a_suggestion(name):
+    with pytest.raises(TsslError, match=r"unknown encoder .* such as vit_small_patch16_224\.dino"):
+        load_encoder(name)
+
+
+def test_fidelity_sees_lost_change_that_the_plain_cosine_misses():
+    rng = np.random.default_rng(0)
+    scene = 30 * rng.normal(size=(1, 200))
+    truth = scene + rng.normal(size=(16, 200))
+    cosine, centred = choice.fidelity(scene + rng.normal(size=(16, 200)), truth, [8, 8])
+    assert cosine > choice.MIN_COSINE
+    assert abs(centred) < 0.1
+    assert choice.fidelity(truth, truth, [8, 8]) == pytest.approx((1, 1))
+
+
+@pytest.mark.parametrize(
+    ("bf16", "int8", "crops", "expected"),
+    [
+        (True, True, 10**6, ["fp32", "bf16", "int8"]),
+        (True, True, 1000, ["fp32", "bf16"]),
+        (True, True, 50, ["fp32"]),
+        (False, True, 10**6, ["fp32", "int8"]),
+        (False, False, 10**6, ["fp32"]),
+    ],
+)
+def test_auto_tries_what_the_cpu_has_and_the_job_repays(monkeypatch, bf16, int8, crops, expected):
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: bf16)
+    monkeypatch.setattr(hardware, "has_int8", lambda: int8)
+    assert choice._precisions("auto", CPU, crops) == expected
+
+
+@pytest.mark.parametrize(("int8_noise", "expected"), [(0.0, "int8"), (0.5, "bf16")])
+def test_auto_takes_the_fastest_faithful_engine(encoder, monkeypatch, int8_noise, expected):
+    model, clock = load_encoder(encoder), [0.0]
+
+    class Fake(TorchEngine):
+        def __init__(self, precision, seconds, noise):
+            super().__init__(model, "fp32", CPU)
+            self.precision, self.seconds, self.noise = precision, seconds, noise
+
+        def embed_all(self, crops):
+            clock[0] += self.seconds
+            tokens = super().embed_all(crops)
+            return tokens + self.noise * np.random.default_rng(0).normal(size=tokens.shape)
+
+    engines = [Fake("fp32", 3, 0), Fake("bf16", 2, 0), Fake("int8", 1, int8_noise)]
+    monkeypatch.setattr(choice, "_precisions", lambda *_: [engine.precision for engine in engines])
+    monkeypatch.setattr(choice, "_engines", lambda *_: engines)
+    monkeypatch.setattr(choice, "perf_counter", lambda: clock[0])
+    engine, trials = choice.choose_engine(
+        model, 32, "auto", CPU, 10**6, None, lambda: [random_crops(8)], Notes()
+    )
+    assert (engine.precision, len(trials)) == (expected, 3)
+
+
+def test_int8_travels_with_the_cache_and_the_index(tmp_path, clips):
+    encoder = save_encoder(tmp_path / "encoder")
+    first = tssl.extract(clips / "videos", tmp_path / "a", encoder=encoder, precision="int8").cache
+    assert first.trials[0]["cosine"] > 0.98
+    Path(encoder, "model.safetensors").unlink()  # from here on, only the stored model can serve
+    video = clips / "videos/rise/rise_01.mp4"
+    second = tssl.extract(video, tmp_path / "b", like=tmp_path / "a").cache
+    np.testing.assert_array_equal(second.tokens(video.name)[:, 0], first.tokens("rise/rise_01.mp4")[:, 0])
+    tssl.build_index(first, tmp_path / "index")
+    (tmp_path / "a").rename(tmp_path / "moved")
+    best = tssl.retrieve(video, tmp_path / "index")[0]
+    assert (best.video, best.score) == ("rise/rise_01.mp4", pytest.approx(1, abs=1e-5))
+
+
+def test_nothing_touches_the_network_or_writes_telemetry(tmp_path, clips, encoder):
+    # The hook refuses each attempt before it is made, in forked children too.
+    script = f"""
+import sys
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto", "urllib.Request"):
+        open({str(tmp_path / "attempts")!r}, "a").write(f"{{event}} {{arguments}}")
+        raise OSError("refused")
+sys.addaudithook(refuse)
+import tssl
+tssl.extract({str(clips / "videos/rise")!r}, "cache", encoder={encoder!r}, precision="int8")
+"""
+    quiet = ("CI", "NNCF_CI", "OPENVINO_TELEMETRY_OPTOUT", "PYTEST_CURRENT_TEST")
+    environment = {k: v for k, v in os.environ.items() if k not in quiet} | {"HOME": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert not (tmp_path / "attempts").exists()
+    assert not (tmp_path / "intel").exists()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_gives_the_cpu_s_tokens(tmp_path, clips, encoder, finished):
+    on_gpu = tssl.extract(clips / "videos", tmp_path, encoder=encoder, precision="fp16", device="cuda").cache
+    on_cpu = tssl.extract(
+        clips / "videos", tmp_path / "cpu", encoder=encoder, precision="fp32", device="cpu"
+    ).cache
+    for video in on_cpu.video_ids:
+        assert cosines(on_gpu.tokens(video), on_cpu.tokens(video)).min() > 0.995

@@ -1,0 +1,129 @@
+"""What an ablation compares: variants, from a study, a grid, a TOML file or all three."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from tssl.ablation.studies import STUDIES
+from tssl.cache.spec import ExtractSettings
+from tssl.errors import SettingError, TsslError, check_choice, check_range
+from tssl.pretext.settings import TEMPORAL_FIELDS, TemporalSettings, temporal_settings
+from tssl.text import read_text
+from tssl.values import convert_fields, setting_name
+from tssl.video.views import Augmentation
+
+MAX_VARIANTS = 1000
+MAX_SEEDS = 100
+
+_VIEW_FIELDS = tuple(f.name for f in fields(Augmentation))
+_TOKEN_FIELDS = ("encoder", "image_size", "views", "frame_step", "fps", "fit", "precision")
+_NAMES = (*TEMPORAL_FIELDS, *_VIEW_FIELDS, *_TOKEN_FIELDS, "preset", "feature", "model", "loss")
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    feature: str  # static, drift, temporal or fused
+    settings: TemporalSettings
+    tokens: dict[str, Any] = field(default_factory=dict)  # changes to the cache's ExtractSettings
+    views: dict[str, Any] = field(default_factory=dict)  # and to its Augmentation
+    model: Any = None
+    loss: Any = None
+
+    @property
+    def needs_head(self) -> bool:
+        return self.feature in ("temporal", "fused")
+
+
+def named_settings(values: Any, what: str) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise SettingError(f"{what} must be a table of settings; got {values!r}")
+    named = {setting_name(name, _NAMES): value for name, value in values.items()}
+    if "seed" in named:
+        raise SettingError("a seed is not a variant; give the seeds to run with `seeds`")
+    return named
+
+
+def _variant(name: str, changes: dict[str, Any]) -> Variant:
+    def take(names: Sequence[str]) -> dict[str, Any]:
+        return {key: changes.pop(key) for key in names if key in changes}
+
+    feature, code = changes.pop("feature", "fused"), take(("model", "loss"))
+    check_choice("feature", feature, ("static", "drift", "temporal", "fused"))
+    if not all(value is None or callable(value) for value in code.values()):
+        raise SettingError("model and loss take Python callables; pass them to tssl.ablate")
+    tokens, views = (
+        convert_fields(ExtractSettings, take(_TOKEN_FIELDS)),
+        convert_fields(Augmentation, take(_VIEW_FIELDS)),
+    )
+    ExtractSettings(**tokens, augmentation=Augmentation(**views))  # refused now, and not after hours
+    return Variant(name, feature, temporal_settings(**changes), tokens, views, **code)
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(list(value) if isinstance(value, tuple) else getattr(value, "__name__", value))
+
+
+def plan_variants(
+    study: str | None,
+    variants: Mapping[str, Mapping[str, Any]] | None,
+    grid: Mapping[str, Sequence[Any]] | None,
+    common: Mapping[str, Any],
+) -> list[Variant]:
+    """Every named variant (the study's, then your own) at every point of the grid, on top of `common`."""
+    if study is not None:
+        check_choice("study", study := str(study).lower(), tuple(STUDIES))
+    rows = {**(STUDIES[study].variants if study else {}), **(variants or {})} or {"": {}}
+    axes = {
+        name: list(values) if isinstance(values, list | tuple | range) else [values]
+        for name, values in named_settings(grid or {}, "grid").items()
+    }
+    count = len(rows)
+    for values in axes.values():
+        count *= len(values)
+    check_range("the number of variants", count, 1, MAX_VARIANTS)
+    planned: dict[str, Variant] = {}
+    for (row, changes), point in product(rows.items(), product(*axes.values())):
+        chosen = dict(zip(axes, point, strict=True))
+        name = ", ".join(filter(None, [row, *(f"{k}={_label(v)}" for k, v in chosen.items())])) or "default"
+        if name in planned:
+            raise SettingError(f"two variants are called {name!r}; drop one, or name them with `variants`")
+        planned[name] = _variant(name, named_settings(common, "set") | named_settings(changes, row) | chosen)
+    return list(planned.values())
+
+
+def plan_seeds(seeds: Any) -> list[int]:
+    """A count, or the seeds themselves."""
+    if isinstance(seeds, int):
+        check_range("seeds", seeds, 1, MAX_SEEDS)
+        return list(range(seeds))
+    if not isinstance(seeds, list | tuple | range) or not all(type(s) is int and s >= 0 for s in seeds):
+        raise SettingError(f"seeds must be a count or a list of whole numbers; got {seeds!r}")
+    check_range("the number of seeds", len(seeds), 1, MAX_SEEDS)
+    return list(dict.fromkeys(seeds))
+
+
+def read_plan(path: Path) -> dict[str, Any]:
+    """A TOML file's `study`, `seeds`, `folds`, `[set]`, `[grid]` and `[variants.NAME]`, checked."""
+    try:
+        stored = tomllib.loads(read_text(path))
+        plan = {
+            setting_name(k, ("study", "seeds", "folds", "set", "grid", "variants")): v
+            for k, v in stored.items()
+        }
+        for table in ("set", "grid"):
+            plan[table] = named_settings(plan.get(table, {}), table)
+        if not isinstance(plan.setdefault("variants", {}), dict):
+            raise SettingError("write each variant as a table, [variants.NAME]")
+        plan_variants(plan.get("study"), plan["variants"], plan["grid"], plan["set"])
+        plan_seeds(plan.get("seeds", 1))
+    except tomllib.TOMLDecodeError as error:
+        raise TsslError(f"{path} is not valid TOML ({error}); correct that line") from None
+    except SettingError as error:
+        raise TsslError(f"{path}: {error}") from None
+    return plan

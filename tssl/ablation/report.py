@@ -1,0 +1,117 @@
+"""An ablation's results: mean and spread across seeds, as tables and a plot."""
+
+import csv
+import io
+import re
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from tssl.artefact import write_file, write_json
+
+HEADINGS = {"r1": "R@1", "r5": "R@5", "linear_top1": "linear", "ofl_ap": "OFL AP", "tsp_top1": "TSP top-1"}
+
+
+@dataclass(frozen=True)
+class Score:
+    mean: float
+    spread: float | None  # the sample standard deviation across seeds
+    seeds: dict[int, float]
+
+    def __str__(self) -> str:
+        return f"{self.mean:.1f}" + ("" if self.spread is None else f" ± {self.spread:.1f}")
+
+
+@dataclass(frozen=True)
+class Ablation:
+    title: str
+    notes: list[str]
+    scores: dict[str, dict[str, Score]]  # by variant, then by metric
+    heads: dict[str, list[str]]  # by variant: folders under `heads/`, by seed, then table, then fold
+
+    @property
+    def metrics(self) -> list[str]:
+        return [metric for metric in HEADINGS if any(metric in row for row in self.scores.values())]
+
+    def cells(self) -> list[list[str]]:
+        """The table as text, header first."""
+        return [
+            ["variant", *(HEADINGS[metric] for metric in self.metrics)],
+            *([name, *(str(row.get(m, "")) for m in self.metrics)] for name, row in self.scores.items()),
+        ]
+
+    def markdown(self) -> str:
+        def literal(text: str) -> str:
+            return re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+
+        header, *rows = ("| " + " | ".join(map(literal, cells)) + " |" for cells in self.cells())
+        rule = "|---|" + "---:|" * len(self.metrics)
+        return "\n".join([f"# {self.title}", "", header, rule, *rows, "", *map(literal, self.notes), ""])
+
+    _repr_markdown_ = markdown  # notebooks show the table
+
+    def csv(self) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(
+            ["variant", "seeds", *(f"{m}_{part}" for m in self.metrics for part in ("mean", "spread"))]
+        )
+        for name, row in self.scores.items():
+            values = [getattr(row.get(m), part, None) for m in self.metrics for part in ("mean", "spread")]
+            # A spreadsheet would run a name that starts like a formula.
+            label = f"'{name}" if name.lstrip()[:1] in tuple("=+-@") else name
+            writer.writerow([label, len(row["r1"].seeds), *("" if v is None else f"{v:.2f}" for v in values)])
+        return text.getvalue()
+
+    def png(self) -> bytes:
+        from matplotlib.figure import Figure
+
+        names, metrics = list(self.scores), [metric for metric in self.metrics if metric != "r5"]
+        width = 2.6 * len(metrics) + 0.08 * min(60, max(map(len, names))) + 0.5
+        figure = Figure((width, 1.3 + 0.34 * len(names)), layout="constrained")
+        panels = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
+        for axes, metric in zip(panels, metrics, strict=True):
+            for place, row in enumerate(self.scores.values()):
+                if score := row.get(metric):
+                    axes.plot(list(score.seeds.values()), [place] * len(score.seeds), "|", color="0.55", ms=9)
+                    axes.errorbar(score.mean, place, xerr=score.spread, fmt="o", color="C0", ms=5)
+            axes.set_xlabel(f"{HEADINGS[metric]} (%)")
+            axes.grid(color="0.92")
+            axes.spines[["top", "right"]].set_visible(False)
+        panels[0].set_yticks(range(len(names)), [name[:60] for name in names], parse_math=False)
+        panels[0].set_ylim(len(names) - 0.5, -0.5)
+        figure.suptitle(f"{self.title}\nmean ± standard deviation; a tick for each seed", fontsize=10)
+        image = io.BytesIO()
+        figure.savefig(image, format="png", dpi=130)
+        return image.getvalue()
+
+    def write(self, folder: Path) -> None:
+        write_file(folder / "results.md", self.markdown().encode())
+        write_file(folder / "results.csv", self.csv().encode())
+        write_json(folder / "results.json", asdict(self))
+        write_file(folder / "results.png", self.png())
+
+
+def summarise(
+    title: str, notes: list[str], runs: dict[tuple[str, int, int], list[dict[str, Any]]]
+) -> Ablation:
+    """From each (variant, seed, table)'s folds: pool the folds' queries, average tables, compare seeds."""
+    values: dict[str, dict[str, dict[int, list[float]]]] = {}
+    heads: dict[str, list[str]] = defaultdict(list)
+    for (name, seed, _), folds in runs.items():
+        heads[name] += [fold["head"] for fold in folds if fold["head"]]
+        for metric in (*HEADINGS, "r10"):
+            if scored := [fold for fold in folds if fold.get(metric) is not None]:
+                pooled = fmean([fold[metric] for fold in scored], [fold["queries"] for fold in scored])
+                values.setdefault(name, {}).setdefault(metric, {}).setdefault(seed, []).append(pooled)
+
+    def score(tables: dict[int, list[float]]) -> Score:
+        seeds = {seed: fmean(each) for seed, each in tables.items()}
+        return Score(fmean(seeds.values()), stdev(seeds.values()) if len(seeds) > 1 else None, seeds)
+
+    scores = {name: {metric: score(each) for metric, each in row.items()} for name, row in values.items()}
+    seeds = sorted({seed for _, seed, _ in runs})
+    spread = "mean ± standard deviation across seeds" if len(seeds) > 1 else "seed"
+    return Ablation(title, [*notes, f"Percent; {spread} {', '.join(map(str, seeds))}."], scores, dict(heads))
