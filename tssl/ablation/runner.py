@@ -81,7 +81,7 @@ def _parts(table: PathLike, cache: FeatureCache, folds: int | None, progress: Pr
 
 def _sources(base: FeatureCache, ids: set[str], videos: PathLike | None) -> list[Source]:
     if videos is None:
-        sources = [Source(video, Path(base.catalogue.videos[video].records[0].path)) for video in sorted(ids)]
+        sources = [Source(video, base.source(video)) for video in sorted(ids)]
     else:
         sources = [source for source in find_videos(videos) if source.id in ids]
     if missing := ids - {source.id for source in sources if source.path.exists()}:

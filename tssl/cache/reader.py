@@ -144,6 +144,10 @@ class FeatureCache:
             tokens[order[start:stop]] = self._part_tokens(names[parts[start]]).take(rows[start:stop], axis=0)
         return tokens.reshape(*frames.shape, self.dim)
 
+    def source(self, video_id: str) -> Path:
+        """Where the video was when it was extracted."""
+        return Path(self.catalogue.videos[video_id].records[-1].path)
+
     def digest(self, video_id: str) -> str:
         """A digest of the source video's content."""
         return self.catalogue.videos[video_id].records[0].digest

@@ -63,7 +63,7 @@ def _body(
         cells, line = [_clean(cell) for cell in raw], offset + reader.line_num
         if any("\n" in cells[place] for place in places.values() if place < len(cells)):
             raise TsslError(
-                f"{path}, before line {line + 1}: a value runs over lines; look for a quote that is not closed"
+                f"{path}, before line {line + 1}: a value spans lines; look for a quote that is not closed"
             )
         if any(cells[len(header) :]):
             raise TsslError(

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from tssl.encoder.engine import Engine
 from tssl.errors import TsslError
+from tssl.hardware import has_int8
 
 
 def convert(encoder: nn.Module, size: int) -> ov.Model:
@@ -46,6 +47,12 @@ def quantise(graph: ov.Model, crops: Tensor) -> ov.Model:
             nncf.Dataset(list(crops.numpy()[:, None])),
             subset_size=len(crops),
             model_type=nncf.ModelType.TRANSFORMER if attends else None,
+            advanced_parameters=nncf.AdvancedQuantizationParameters(
+                # On DINO's tokens, 0.7 leaves a third of the error of NNCF's 0.95.
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.7),
+                disable_bias_correction=attends,  # a third of the time, for no gain in a transformer
+                overflow_fix=nncf.OverflowFix.DISABLE,  # the engine avoids the kernels that overflow
+            ),
         )
 
 
@@ -69,6 +76,9 @@ class OpenVinoEngine(Engine):
                 "INFERENCE_NUM_THREADS": self.workers,
                 "ENABLE_HYPER_THREADING": True,
                 "ENABLE_CPU_PINNING": False,
+                # Without int8 dot products the integer kernels saturate, and are no faster. The same
+                # arithmetic in fp32 gives the tokens of the machine that made the cache.
+                **({"LP_TRANSFORMS_MODE": False} if precision == "int8" and not has_int8() else {}),
             },
         )
 

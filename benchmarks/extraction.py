@@ -1,0 +1,205 @@
+"""Extraction against the usual loop. Decoding and writing count; start-up is left out on both sides.
+
+python benchmarks/extraction.py SHORT_CLIPS_FOLDER --large A_1080P_VIDEO
+"""
+
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import cv2
+import numpy as np
+import timm
+import torch
+from harness import ENCODER, parser, report, run_parts, seconds
+from PIL import Image
+
+import tssl
+from tssl import hardware
+from tssl.cache.embedder import stored_engine
+from tssl.encoder.engine import Engine
+from tssl.encoder.openvino_engine import OpenVinoEngine
+from tssl.progress import SILENT
+from tssl.video.sources import Source, find_videos
+from tssl.video.synthetic import write_video
+
+LONG_JOB = 10**6
+
+
+def spread(folder: Path, count: int) -> list[Source]:
+    sources = find_videos(folder)
+    return sources[:: max(1, len(sources) // count)][:count]
+
+
+@cache
+def timm_model(name: str = ENCODER) -> tuple[Any, Any]:
+    model = timm.create_model(name, pretrained=True, num_classes=0).eval()
+    return model, timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+
+
+def opencv_images(path: Path) -> Iterator[Image.Image]:
+    capture = cv2.VideoCapture(str(path))
+    while (read := capture.read())[0]:
+        yield Image.fromarray(cv2.cvtColor(read[1], cv2.COLOR_BGR2RGB))
+
+
+def usual_loop(
+    path: Path, scratch: Path, batch: int, bf16: bool = False, limit: int | None = None
+) -> np.ndarray:
+    model, transform = timm_model()
+    images, tokens = islice(opencv_images(path), limit), []
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        while crops := [transform(image) for image in islice(images, batch)]:
+            tokens.append(model(torch.stack(crops)).float().numpy())
+    np.save(scratch / "tokens.npy", joined := np.concatenate(tokens))
+    return joined
+
+
+def loop_rate(sources: list[Source], scratch: Path, **options: Any) -> float:
+    started = time.perf_counter()
+    return sum(len(usual_loop(s.path, scratch, **options)) for s in sources) / (time.perf_counter() - started)
+
+
+def as_long_job(sources: list[Source], out: Path, **options: Any) -> Any:
+    """Extract with the engine that `auto` gives a large collection, however few videos are timed."""
+    with mock.patch.multiple("tssl.encoder.choice", MIN_CROPS_TO_CONVERT=0, MIN_CROPS_TO_CALIBRATE=0):
+        return tssl.extract(sources, out, **{"device": "cpu"} | options)
+
+
+def rate(result: Any) -> float:
+    return result.crops / result.seconds
+
+
+def engine_rate(engine: Engine, count: int = 128) -> float:
+    crops = torch.randint(256, (count, 224, 224, 3), dtype=torch.uint8)
+    engine.embed_all(crops[:8])
+    return count / seconds(lambda: engine.embed_all(crops))
+
+
+def throughput(arguments: Namespace, scratch: Path) -> None:
+    """crops per second on the same clips, and the cosine of view 0 to the usual loop's tokens"""
+    sources = spread(arguments.videos, arguments.clips)
+    usual_loop(sources[0].path, scratch, 8, limit=8)
+    batch = max((1, 4, 8, 32), key=lambda size: loop_rate(sources[:1], scratch, batch=size))
+    started = time.perf_counter()
+    expected = np.concatenate([usual_loop(source.path, scratch, batch) for source in sources])
+    usual = len(expected) / (time.perf_counter() - started)
+    report(f"usual loop, fp32, its best batch ({batch})", f"{usual:.1f}")
+    native = hardware.has_bf16(torch.device("cpu"))
+    half = loop_rate(
+        sources if native else sources[:1], scratch, batch=batch, bf16=True, limit=None if native else 4
+    )
+    report("usual loop, bf16 autocast" + ("" if native else " (emulated here)"), f"{half:.1f}")
+    for precision in ("auto", "fp32", "int8", *["bf16"] * native):
+        result = as_long_job(sources, scratch / precision, views=1, fit="crop", precision=precision)
+        tokens = np.concatenate([result.cache.tokens(source.id)[:, 0] for source in sources])
+        cosine = torch.cosine_similarity(torch.tensor(tokens).float(), torch.tensor(expected))
+        report(
+            f"tssl {precision} ({result.cache.spec.settings.precision})",
+            f"{rate(result):.1f}: {rate(result) / usual:.2f}x fp32, {rate(result) / half:.1f}x bf16; "
+            f"cosine mean {cosine.mean():.4f}, lowest {cosine.min():.4f}",
+        )
+    weights = torch.randn(2048, 2048)
+    peak = 2 * 2048**3 / seconds(lambda: weights.numpy() @ weights.numpy(), 5, warm=True) / 1e9
+    report("for scale: a large fp32 matrix product", f"{peak:.0f} GFLOP/s; a crop is 8.6 GFLOP")
+
+
+def overhead(arguments: Namespace, scratch: Path) -> None:
+    """crops per second as a share of the engine's own rate, with 2 views"""
+    first = as_long_job(spread(arguments.videos, 8), scratch / "first", frame_step=16).cache
+    own = engine_rate(stored_engine(first.spec, first.path, LONG_JOB, torch.device("cpu"), SILENT))
+    report("the engine alone", f"{own:.1f}")
+    inputs = {
+        "200 short clips, every 16th frame": (spread(arguments.videos, 200), 16),
+        "1080p": (find_videos(arguments.large), 1),
+    }
+    for number, (name, (sources, step)) in enumerate(inputs.items()):
+        options = {"frame_step": step, "precision": first.spec.settings.precision}
+        real = rate(as_long_job(sources, scratch / f"real{number}", **options))
+        with mock.patch.object(OpenVinoEngine, "embed", lambda _, crops: np.ones((len(crops), first.dim))):
+            free = rate(as_long_job(sources, scratch / f"free{number}", **options))
+        report(name, f"{real:.1f}: {real / own:.0%}; {free:.0f} with an engine that takes no time")
+
+
+def startup(arguments: Namespace, scratch: Path) -> None:
+    """seconds from starting Python to the first frame, with the weights on disk"""
+    for precision in ("auto", "int8"):
+        script = (
+            "import os, sys, tssl\n"
+            "class Stop(tssl.Progress):\n"
+            "    def start(self, *_): os._exit(0)\n"
+            "tssl.extract(sys.argv[1], sys.argv[2], precision=sys.argv[3], progress=Stop())"
+        )
+        command = [sys.executable, "-c", script, arguments.videos, scratch / precision, precision]
+        took = seconds(partial(subprocess.run, command, check=True))
+        trials = tssl.FeatureCache.open(scratch / precision).trials
+        found = "".join(
+            f"; {t['precision']} {t['cosine']:.4f}, centred {t['centred_cosine']:.3f}" for t in trials
+        )
+        report(precision, f"{took:.1f}{found}")
+
+
+def memory(arguments: Namespace, scratch: Path) -> None:
+    """peak resident MB; the encoder runs at 32 px, which shortens the wait and favours growth"""
+    frames = [frame.pixels for frame in tssl.read_frames(spread(arguments.videos, 1)[0].path)]
+    script = (
+        "import resource, sys, tssl; tssl.extract(sys.argv[1], sys.argv[2], image_size=32, views=1, "
+        "precision='fp32'); print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+    )
+    peaks = []
+    for minutes in (1, 10):
+        video = scratch / f"{minutes}.mp4"
+        write_video(video, islice(cycle(frames), minutes * 60 * 25), preset="ultrafast")
+        command = [sys.executable, "-c", script, video, scratch / str(minutes)]
+        peaks.append(int(subprocess.check_output(command)) / 1024)
+        report(f"{minutes} min", f"{peaks[-1]:.0f}: {peaks[-1] / peaks[0]:.3f}x")
+
+
+class Frames(torch.utils.data.Dataset):
+    """The usual way to feed a GPU: workers decode a video, and transform each frame once per view."""
+
+    def __init__(self, sources: list[Source], transforms: list[Any]) -> None:
+        self.sources, self.transforms = sources, transforms
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        images = opencv_images(self.sources[index].path)
+        return torch.stack([transform(image) for image in images for transform in self.transforms])
+
+
+def gpu(arguments: Namespace, scratch: Path) -> None:
+    """ViT-B/16 with 4 views, crops per second, against a DataLoader with autocast"""
+    if not torch.cuda.is_available():
+        return report("no GPU", "not measured")
+    name, sources = "vit_base_patch16_224.dino", find_videos(arguments.videos)
+    model, plain = timm_model(name)
+    augment = timm.data.create_transform(224, is_training=True, scale=(0.35, 0.85))
+    dataset = Frames(sources, [plain, *[augment] * 3])
+    loader = torch.utils.data.DataLoader(dataset, None, num_workers=hardware.core_count(), pin_memory=True)
+    model.cuda()
+    with torch.inference_mode(), torch.autocast("cuda"):
+        model(dataset[0].cuda())
+        started = time.perf_counter()
+        tokens = [model(crops.cuda(non_blocking=True)).half().cpu().numpy() for crops in loader]
+        np.save(scratch / "tokens.npy", np.concatenate(tokens))
+    usual = sum(map(len, tokens)) / (time.perf_counter() - started)
+    ours = rate(tssl.extract(sources, scratch / "cache", encoder=name, views=4))
+    report("DataLoader", f"{usual:.0f}")
+    report("tssl", f"{ours:.0f}: {ours / usual:.1f}x")
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("videos", type=Path)
+    options.add_argument("--large", type=Path, required=True)
+    options.add_argument("--clips", type=int, default=8, help="how many clips the throughput is timed on")
+    run_parts(options.parse_args(), throughput, overhead, startup, memory, gpu)

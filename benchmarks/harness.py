@@ -1,0 +1,57 @@
+"""What the benchmarks share: arguments, the hardware's name, and timing."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from tssl import hardware
+
+ENCODER = "vit_small_patch16_224.dino"
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    made.add_argument("--only", nargs="+", metavar="PART", help="run these parts alone")
+    return made
+
+
+def machine() -> str:
+    cpu, device = torch.device("cpu"), hardware.pick_device()
+    return (
+        f"{torch.cpu.get_capabilities()['cpu_name']}, {hardware.core_count()} cores, "
+        f"{torch.backends.cpu.get_cpu_capability()}, bf16 {hardware.has_bf16(cpu)}, int8 {hardware.has_int8()}"
+        f"{', ' + torch.cuda.get_device_name() if device.type == 'cuda' else ''}; torch {torch.__version__}"
+    )
+
+
+def run_parts(arguments: argparse.Namespace, *parts: Callable[[argparse.Namespace, Path], None]) -> None:
+    """Each part gets the arguments and a scratch folder."""
+    print(machine(), flush=True)
+    for part in parts:
+        if not arguments.only or part.__name__ in arguments.only:
+            print(f"\n{part.__name__}: {part.__doc__}", flush=True)
+            with tempfile.TemporaryDirectory() as scratch:
+                part(arguments, Path(scratch))
+
+
+def seconds(work: Callable[[], object], repeats: int = 1, warm: bool = False) -> float:
+    """The median time of a call."""
+    if warm:
+        work()
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def report(name: str, text: str) -> None:
+    print(f"  {name:<50}{text}", flush=True)

@@ -1,0 +1,107 @@
+"""Reading clips, training steps and command latency, on the folder of a finished `tssl run`.
+
+python benchmarks/stage_two.py OUT
+"""
+
+import subprocess
+import sys
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import zarr
+from harness import parser, report, run_parts, seconds
+from torch import nn
+
+import tssl
+from tssl.hardware import pick_device
+from tssl.models.temporal import TemporalModel
+from tssl.pretext.batches import derive
+from tssl.pretext.settings import temporal_settings
+from tssl.training.loop import make_optimiser, take_step
+from tssl.training.temporal import TemporalTask
+
+
+def clips(arguments: Namespace, scratch: Path) -> None:
+    """random 8-frame clips per second, in batches of 256, from the page cache"""
+    cache, rng = tssl.FeatureCache.open(arguments.out / "cache"), np.random.default_rng(0)
+    everything = np.concatenate([cache.tokens(video) for video in cache.video_ids])
+    # zarr at its best for this job: uncompressed, in chunks about one clip long.
+    array = zarr.create_array(scratch / "a", data=everything, chunks=(64, 1, cache.dim), compressors=None)
+    starts = np.cumsum(cache.frame_counts) - cache.frame_counts
+    videos = rng.integers(len(cache), size=256)
+    frames = np.sort(rng.integers(np.minimum(cache.frame_counts[videos], 32)[:, None], size=(256, 8)))
+    rows = starts[videos, None] + frames
+    np.testing.assert_array_equal(cache.gather(videos[:, None], frames, 0)[0], array.oindex[rows[0], 0])
+    each = 256 / seconds(lambda: [array.oindex[clip, 0] for clip in rows], 3, warm=True)
+    together = 256 / seconds(lambda: array.oindex[rows.ravel(), 0], 3, warm=True)
+    ours = 256 / seconds(lambda: cache.gather(videos[:, None], frames, 0), 200, warm=True)
+    report("zarr, a call for each clip", f"{each:,.0f}")
+    report("zarr, a call for each batch", f"{together:,.0f}")
+    report(
+        f"tssl, over {cache.info()['parts']} parts",
+        f"{ours:,.0f}: {ours / each:.0f}x and {ours / together:.0f}x",
+    )
+
+
+def plain_step(task: TemporalTask, device: torch.device) -> partial:
+    """The paper's head as one would first write it: fp32, PyTorch's layers and Adam, on a ready batch."""
+    settings, batch = task.network.settings, task.batches.batch(0)
+    layer = nn.TransformerEncoderLayer(
+        settings.width, settings.heads, dropout=settings.dropout, batch_first=True
+    )
+    reduce, positions = nn.Linear(task.cache.dim, settings.width), nn.Embedding(8, settings.width)
+    encoder = nn.TransformerEncoder(layer, settings.layers)
+    ofl, tsp = nn.Linear(settings.width, 1), nn.Linear(settings.width, len(settings.skips))
+    modules = nn.ModuleList([reduce, positions, encoder, ofl, tsp]).to(device)
+
+    def step(optimiser: torch.optim.Optimizer) -> None:
+        first, second = (encoder(F.gelu(reduce(c.tokens)) + positions.weight) for c in (batch.ofl, batch.tsp))
+        loss = F.binary_cross_entropy_with_logits(ofl(first)[..., 0], batch.ofl.targets.float())
+        loss = loss + F.cross_entropy(tsp(second.diff(dim=1)).mT, batch.tsp.targets)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+
+    return partial(step, torch.optim.Adam(modules.parameters(), 1e-4))
+
+
+def steps(arguments: Namespace, scratch: Path) -> None:
+    """milliseconds for a training step"""
+    cache, device = tssl.FeatureCache.open(arguments.out / "cache"), pick_device()
+    for preset, repeats in (("default", 50), ("paper", 3)):
+        settings = derive(temporal_settings(preset), cache, cache.video_ids)
+        network = TemporalModel(cache.dim, settings).to(device)
+        task = TemporalTask(network, cache, {"train": cache.video_ids}, None, device)
+        step = seconds(partial(take_step, task, make_optimiser(network, 0), 0, device), repeats, warm=True)
+        data = seconds(partial(task.batches.batch, 0), 50, warm=True)
+        report(f"{preset} head", f"{1000 * step:.1f}, of which {data / step:.1%} samples and reads clips")
+    plain = seconds(plain_step(task, device), 3, warm=True)
+    report("paper head, plain fp32 loop", f"{1000 * plain:.1f}: tssl is {plain / step:.2f}x as fast")
+
+
+def latency(arguments: Namespace, scratch: Path) -> None:
+    """seconds for a whole command, the median of 5"""
+    tssl_command, index = Path(sys.executable).with_name("tssl"), arguments.out / "index"
+    cache = tssl.FeatureCache.open(arguments.out / "cache")
+    video = cache.video_ids[0]
+    commands = {
+        "import torch": [sys.executable, "-c", "import torch"],
+        "tssl --help": [tssl_command, "--help"],
+        "tssl info": [tssl_command, "info", cache.path],
+        "tssl retrieve ID": [tssl_command, "retrieve", video, "--index", index],
+        "tssl retrieve FILE": [tssl_command, "retrieve", cache.source(video), "--index", index],
+    }
+    times = {}
+    for name, command in commands.items():
+        times[name] = seconds(partial(subprocess.check_output, command), 1 if "FILE" in name else 5)
+        report(name, f"{times[name]:.2f}: {times[name] / times['import torch']:.2f}x")
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("out", type=Path)
+    run_parts(options.parse_args(), clips, steps, latency)
