@@ -24,7 +24,8 @@ def machine() -> str:
     cpu, device = torch.device("cpu"), hardware.pick_device()
     return (
         f"{torch.cpu.get_capabilities()['cpu_name']}, {hardware.core_count()} cores, "
-        f"{torch.backends.cpu.get_cpu_capability()}, bf16 {hardware.has_bf16(cpu)}, int8 {hardware.has_int8()}"
+        f"{torch.backends.cpu.get_cpu_capability()}, bf16 {hardware.has_bf16(cpu)}, "
+        f"int8 {hardware.has_int8()}"
         f"{', ' + torch.cuda.get_device_name() if device.type == 'cuda' else ''}; torch {torch.__version__}"
     )
 

@@ -91,5 +91,5 @@ def demo(out: PathLike = "tssl-demo", *, progress: Progress = SILENT, **options:
         with new_folder(clips) as folder:
             write_motion_clips(folder, per_class=15)
     progress.note("The clips are synthetic: their six classes look alike and differ only in motion.")
-    options = {"image_size": 96, "steps": 400} | options
+    options = {"image_size": 96} | options
     return run(clips / "videos", out, dataset=clips / "dataset.csv", progress=progress, **options)

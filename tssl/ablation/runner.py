@@ -30,7 +30,8 @@ from tssl.datasets.table import Row, match_rows
 from tssl.errors import SettingError, TsslError
 from tssl.evaluation.scores import Protocol, cross_validation, make_protocol, score_feature, unseen_pretext
 from tssl.hardware import core_count, pick_device
-from tssl.models.features import cache_blocks, feature_weights
+from tssl.models.features import cache_blocks
+from tssl.models.fusion import feature_mixes
 from tssl.pretext.batches import derive
 from tssl.pretext.settings import READOUT_FIELDS, TemporalSettings
 from tssl.progress import SILENT, Progress
@@ -171,9 +172,7 @@ def _carry_out(runs: list[_Run], device: str) -> None:
                 if on
             }
         blocks = cache_blocks(cache, protocol.video_ids, head)
-        write_json(
-            run.result, scores | score_feature(blocks, feature_weights(head)[variant.feature], protocol)
-        )
+        write_json(run.result, scores | score_feature(blocks, feature_mixes(head)[variant.feature], protocol))
 
 
 def _carry_out_all(runs: list[_Run], jobs: int | None, device: str, progress: Progress) -> None:

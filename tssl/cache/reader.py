@@ -144,6 +144,10 @@ class FeatureCache:
             tokens[order[start:stop]] = self._part_tokens(names[parts[start]]).take(rows[start:stop], axis=0)
         return tokens.reshape(*frames.shape, self.dim)
 
+    def augmented_views(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Random views other than view 0, unless that is the only one."""
+        return rng.integers(min(1, self.views - 1), self.views, count)
+
     def source(self, video_id: str) -> Path:
         """Where the video was when it was extracted."""
         return Path(self.catalogue.videos[video_id].records[-1].path)

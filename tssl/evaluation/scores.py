@@ -1,6 +1,5 @@
 """`tssl evaluate`: retrieval and linear-probe scores of each feature, side by side."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,8 @@ from tssl.datasets.folds import group_folds
 from tssl.datasets.table import Row, match_rows
 from tssl.errors import TsslError
 from tssl.evaluation.metrics import probe_predictions, retrieval_hits
-from tssl.models.features import Blocks, Fusion, cache_blocks, feature_weights, load_head
+from tssl.models.features import Blocks, cache_blocks, load_head
+from tssl.models.fusion import Fusion, Mix, feature_mixes
 from tssl.progress import SILENT, Progress
 
 if TYPE_CHECKING:
@@ -73,13 +73,13 @@ def make_protocol(rows: list[Row], table: PathLike) -> Protocol:
     )
 
 
-def score_feature(blocks: Blocks, weights: Mapping[str, float], protocol: Protocol) -> dict[str, float]:
+def score_feature(blocks: Blocks, mix: Mix, protocol: Protocol) -> dict[str, float]:
     """Percentages over the queries of all folds. Each fold fits everything on its own gallery."""
     labels = np.unique([row.label for row in protocol.rows], return_inverse=True)[1]
     groups = np.array([row.group for row in protocol.rows])
     results = []
     for gallery, asked in protocol.folds:
-        vectors = Fusion.fit({name: blocks[name][gallery] for name in weights}, weights)(blocks)
+        vectors = Fusion.fit({name: block[gallery] for name, block in blocks.items()}, mix)(blocks)
         hits = retrieval_hits(vectors[gallery], labels[gallery], vectors[asked], labels[asked], KS)
         predicted = probe_predictions(
             vectors[gallery], labels[gallery], groups[gallery].tolist(), vectors[asked]
@@ -111,12 +111,12 @@ def evaluate(
     cache = FeatureCache.open(cache)
     protocol = make_protocol(match_rows(dataset, cache.video_ids, progress), dataset)
     head = load_head(head, device)
-    blocks, features = cache_blocks(cache, protocol.video_ids, head, progress), feature_weights(head)
+    blocks, features = cache_blocks(cache, protocol.video_ids, head, progress), feature_mixes(head)
     scores: dict[str, dict[str, float]] = {}
     progress.start("Scoring", "features", len(features))
-    for name, weights in features.items():
-        same = next((other for other in scores if features[other] == weights), None)
-        scores[name] = dict(scores[same]) if same else score_feature(blocks, weights, protocol)
+    for name, mix in features.items():
+        same = next((other for other in scores if features[other] == mix), None)
+        scores[name] = dict(scores[same]) if same else score_feature(blocks, mix, protocol)
         progress.update(len(scores), len(features))
     progress.finish()
     result: dict[str, Any] = {"protocol": protocol.description, "features": scores}

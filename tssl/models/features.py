@@ -1,7 +1,6 @@
-"""From a video's frame tokens to one vector: blocks, and their fusion. PyTorch is needed only for a head."""
+"""From a video's frame tokens to blocks of features. PyTorch is needed only for a head."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,10 +14,10 @@ if TYPE_CHECKING:
     from tssl.models.head import Head
 
 READOUT_CLIPS = 10
-MIN_VIDEOS_TO_STANDARDISE = 8  # fewer say too little of a mean and a spread
 _VIDEOS_AT_ONCE = 64
 
-Blocks = dict[str, np.ndarray]  # each [video, its own width]
+# Each [video, its own width]; and "motion", [video]: the variance of a video's tokens over time.
+Blocks = dict[str, np.ndarray]
 
 
 def load_head(head: "PathLike | Head | None", device: str) -> "Head | None":
@@ -44,9 +43,9 @@ def readout_frames(length: int, window: int) -> np.ndarray:
 
 
 def token_blocks(videos: Iterable[np.ndarray], head: "Head | None") -> Blocks:
-    """The static, drift and (with a head) temporal block of videos given as [frame, dim] tokens."""
+    """The static and drift blocks, and those of a head, for videos given as [frame, dim] tokens."""
     static: list[np.ndarray] = []
-    drifts, clips = [], []
+    drifts, motions, clips = [], [], []
     for stored in videos:
         tokens = stored.astype(np.float32)
         if head is not None:
@@ -59,11 +58,11 @@ def token_blocks(videos: Iterable[np.ndarray], head: "Head | None") -> Blocks:
                 clips.append(tokens[frames])
         static.append(tokens.mean(0))
         drifts.append(drift(tokens))
-    blocks = {"static": np.stack(static), "drift": np.stack(drifts)}
+        motions.append(tokens.var(0).sum())
+    blocks = {"static": np.stack(static), "drift": np.stack(drifts), "motion": np.array(motions)}
     if head is not None:
-        blocks["temporal"] = (
-            head.embed_clips(np.concatenate(clips)).reshape(len(clips), READOUT_CLIPS, -1).mean(1)
-        )
+        for name, block in head.embed_clips(np.concatenate(clips)).items():
+            blocks[name] = block.reshape(len(clips), READOUT_CLIPS, -1).mean(1)
     return blocks
 
 
@@ -88,43 +87,3 @@ def cache_blocks(
         for group in _in_groups(video_ids, progress)
     ]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def feature_weights(head: "Head | None") -> dict[str, dict[str, float]]:
-    """For each feature, the share of its cosine that each block gives, up to scale."""
-    weights = {"static": {"static": 1.0}, "drift": {"static": 1.0, "drift": 1.0}}
-    if head is None:
-        return weights | {"fused": weights["drift"]}
-    fused = {"static": 1.0, "drift": head.settings.drift_weight, "temporal": head.settings.temporal_weight}
-    return weights | {"temporal": {"temporal": 1.0}, "fused": {k: w for k, w in fused.items() if w}}
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """Standardises each block, scales it to its weight, and joins them into a vector of unit length."""
-
-    weights: Mapping[str, float]
-    statistics: Blocks  # each [2, width]: mean and spread
-
-    @classmethod
-    def fit(cls, blocks: Blocks, weights: Mapping[str, float]) -> "Fusion":
-        statistics = {}
-        for name in weights:
-            block = blocks[name]
-            mean, spread = block.mean(0), block.std(0)
-            # With nothing to go by (few videos, or all alike) the block is left as it is.
-            if len(block) < MIN_VIDEOS_TO_STANDARDISE or spread.max() <= 1e-5 * np.abs(mean).max():
-                mean, spread = np.zeros_like(mean), np.ones_like(spread)
-            statistics[name] = np.stack([mean, np.maximum(spread, 1e-3 * spread.max())])
-        return cls(weights, statistics)
-
-    def __call__(self, blocks: Blocks) -> np.ndarray:
-        joined = [
-            weight**0.5 * _unit((blocks[name] - self.statistics[name][0]) / self.statistics[name][1])
-            for name, weight in self.weights.items()
-        ]
-        return _unit(np.hstack(joined)).astype(np.float32)

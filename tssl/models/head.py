@@ -12,7 +12,7 @@ import torch
 from tssl.artefact import PathLike, differences, file_digest, read_manifest, write_manifest
 from tssl.cache.reader import FeatureCache
 from tssl.errors import TsslError
-from tssl.models.temporal import ModelFactory, TemporalModel, pool
+from tssl.models.temporal import ModelFactory, TemporalModel
 from tssl.pretext.settings import TemporalSettings, temporal_settings
 
 WEIGHTS = "head.safetensors"
@@ -79,7 +79,16 @@ class Head:
         return np.array([cache.digest(video) in seen for video in video_ids], bool)
 
     @torch.no_grad()
-    def embed_clips(self, clips: np.ndarray) -> np.ndarray:
-        """[clip, 8, dim] tokens to [clip, features], in fp32 so that any machine gives the same."""
+    def embed_clips(self, clips: np.ndarray) -> dict[str, np.ndarray]:
+        """[clip, 8, dim] tokens to blocks of [clip, width], in fp32 so that any machine gives the same."""
         tokens = torch.from_numpy(clips).to(next(self.model.parameters()).device).float()
-        return pool(self.model(tokens), self.settings.pooling).cpu().numpy()
+        return {name: block.cpu().numpy() for name, block in self.model.read_out(tokens).items()}
+
+    def block_shares(self) -> dict[str, float]:
+        """What the temporal feature is made of. A part that no loss trained is left out."""
+        settings, own_loss = self.settings, self.manifest["loss"] is not None
+        if not settings.change_width or not settings.contrast:
+            return {"order": 1.0}
+        if not (settings.ofl or settings.tsp or own_loss):
+            return {"change": 1.0}
+        return {"order": settings.order_share, "change": 1 - settings.order_share}

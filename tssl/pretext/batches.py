@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,16 +36,11 @@ class Batch:
     pair: tuple[Clips, Clips] | None  # row i of each: the same stretch of a video, in different views
 
 
-def gather_clips(
-    cache: FeatureCache,
-    videos: np.ndarray,
-    frames: np.ndarray,
-    views: np.ndarray,
-    targets: np.ndarray,
-    device: torch.device,
-) -> Clips:
-    tokens = torch.from_numpy(cache.gather(videos[:, None], frames, views[:, None]))
-    return Clips(tokens.to(device).float(), videos, frames, views, torch.from_numpy(targets).to(device))
+class _Plan(NamedTuple):
+    videos: np.ndarray
+    frames: np.ndarray
+    views: np.ndarray
+    targets: np.ndarray
 
 
 def derive(settings: TemporalSettings, cache: FeatureCache, video_ids: Sequence[str]) -> TemporalSettings:
@@ -100,30 +96,18 @@ class ClipBatches:
         enough["pair"] = self._stretches.sum() > 1
         return [task for task, there in enough.items() if there]
 
-    def _clips(
-        self,
-        rng: np.random.Generator,
-        videos: np.ndarray,
-        frames: np.ndarray,
-        views: np.ndarray,
-        targets: np.ndarray,
-    ) -> Clips:
-        if self.settings.shuffle_frames:
-            frames = rng.permuted(frames, axis=1)
-        return gather_clips(self.cache, videos, frames, views, targets, self.device)
-
     def _draw(self, rng: np.random.Generator, task: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Videos, their lengths, and a view of each."""
         pool, size = self.videos[task], self.settings.batch
         videos = rng.choice(pool, size, replace=len(pool) < size)
-        views = np.minimum(rng.integers(1, max(2, self.cache.views), size), self.cache.views - 1)
+        views = self.cache.augmented_views(rng, size)
         return (
             videos,
             self.cache.frame_counts[videos],
             views * (rng.random(size) >= self.settings.plain_share),
         )
 
-    def _ofl(self, rng: np.random.Generator) -> Clips:
+    def _ofl(self, rng: np.random.Generator) -> list[_Plan]:
         settings = self.settings
         videos, lengths, views = self._draw(rng, "ofl")
         outliers = np.array(settings.outliers)
@@ -132,14 +116,14 @@ class ClipBatches:
         frames, replaced = samplers.ofl_clips(
             rng, lengths, self.stride, settings.max_distance, settings.min_distance, outliers
         )
-        return self._clips(rng, videos, frames, views, replaced)
+        return [_Plan(videos, frames, views, replaced)]
 
-    def _tsp(self, rng: np.random.Generator) -> Clips:
+    def _tsp(self, rng: np.random.Generator) -> list[_Plan]:
         videos, lengths, views = self._draw(rng, "tsp")
         frames, classes = samplers.tsp_clips(rng, lengths, self.skips, constant=self.settings.clip_level)
-        return self._clips(rng, videos, frames, views, classes)
+        return [_Plan(videos, frames, views, classes)]
 
-    def _pair(self, rng: np.random.Generator) -> tuple[Clips, Clips]:
+    def _pair(self, rng: np.random.Generator) -> list[_Plan]:
         size = min(self.settings.batch, self._stretch_ends[-1])
         picks = rng.choice(self._stretch_ends[-1], size, replace=False)
         rows = np.searchsorted(self._stretch_ends, picks, side="right")
@@ -148,22 +132,39 @@ class ClipBatches:
         spans = np.minimum(room, self.window)
         starts = (self._stretch_ends[rows] - 1 - picks) * room + rng.integers(room - spans + 1)
         views = rng.integers(self.cache.views, size=size)
-        others = (views + rng.integers(1, max(2, self.cache.views), size)) % self.cache.views
-
-        def side(views: np.ndarray) -> Clips:
-            frames = starts[:, None] + samplers.spread_clips(spans, rng.random((size, samplers.CLIP_FRAMES)))
-            return self._clips(rng, videos, frames, views, np.arange(size))
-
-        return side(views), side(others)
+        others = (views + self.cache.augmented_views(rng, size)) % self.cache.views
+        frames = starts[:, None] + samplers.spread_clips(spans, rng.random((2, size, samplers.CLIP_FRAMES)))
+        return [_Plan(videos, *side, np.arange(size)) for side in zip(frames, (views, others), strict=True)]
 
     def batch(self, step: int) -> Batch:
-        # A generator for each task, so that switching one off leaves the others' clips as they were.
-        tasks, seed = self.tasks, self.settings.seed
+        tasks, owners, plans = self.tasks, [], []
+        for number, (task, draw) in enumerate((("ofl", self._ofl), ("tsp", self._tsp), ("pair", self._pair))):
+            if task in tasks:
+                # A generator for each task, so that switching one off leaves the others' clips as they were.
+                rng = np.random.default_rng([self.settings.seed, step, number])
+                for plan in draw(rng):
+                    frames = (
+                        rng.permuted(plan.frames, axis=1) if self.settings.shuffle_frames else plan.frames
+                    )
+                    owners.append(task)
+                    plans.append(plan._replace(frames=frames))
+        made: dict[str, list[Clips]] = {"ofl": [], "tsp": [], "pair": []}
+        for task, clips in zip(owners, self._read(plans) if plans else (), strict=True):
+            made[task].append(clips)
+        pair = made["pair"]
         return Batch(
-            self._ofl(np.random.default_rng([seed, step, 0])) if "ofl" in tasks else None,
-            self._tsp(np.random.default_rng([seed, step, 1])) if "tsp" in tasks else None,
-            self._pair(np.random.default_rng([seed, step, 2])) if "pair" in tasks else None,
+            next(iter(made["ofl"]), None), next(iter(made["tsp"]), None), (pair[0], pair[1]) if pair else None
         )
+
+    def _read(self, plans: list[_Plan]) -> Iterator[Clips]:
+        """One gather for a whole batch, since each costs a visit to every part of the cache."""
+        videos, frames, views = (np.concatenate([plan[field] for plan in plans]) for field in range(3))
+        tokens = torch.from_numpy(self.cache.gather(videos[:, None], frames, views[:, None]))
+        shares = tokens.to(self.device).float().split([len(plan.videos) for plan in plans])
+        for plan, share in zip(plans, shares, strict=True):
+            yield Clips(
+                share, plan.videos, plan.frames, plan.views, torch.from_numpy(plan.targets).to(self.device)
+            )
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.batch, count())

@@ -20,13 +20,16 @@ class TemporalSettings:
     dropout: float = 0.0
     pre_norm: bool = True
     centre: bool = True  # take away the clip's mean token and rescale, so that the head sees change alone
+    whiten: bool = True  # turn down the directions in which frame-wise crops shake a token
+    distances: bool = True  # tell each frame its distance to the others
     channel_dropout: float = 0.5
+    change_width: int = 1024  # 0: no change layer, and the contrastive loss trains the transformer
 
-    # The objective: weights of Eq. 5, and of the contrastive loss on the head's output
+    # The objective: weights of Eq. 5, and of the contrastive loss between views
     ofl: float = 1.0
     tsp: float = 1.0
     contrast: float = 1.0
-    temperature: float = 0.2
+    temperature: float = 0.5
     clip_level: bool = False  # Table 3: one label for a clip, instead of one for each frame
 
     # Clips
@@ -41,14 +44,16 @@ class TemporalSettings:
 
     # Read-out
     pooling: str = "halves"
-    temporal_weight: float = 1.0
-    drift_weight: float = 1.0
+    temporal_weight: float = 1.0  # against static's 1
+    order_share: float = 0.2  # of the temporal feature, the transformer's; the change layer has the rest
+    adapt_weight: bool = True  # scale temporal_weight by how much the collection's videos move
 
     # Optimisation
-    steps: int | None = 1500
-    epochs: int = 80  # counts only if steps is None
+    steps: int | None = None  # None: `epochs`, within `step_range`
+    epochs: int = 60
+    step_range: tuple[int, ...] = (200, 20_000)
     batch: int = 64
-    learning_rate: float = 1e-3
+    learning_rate: float = 2e-3
     weight_decay: float = 0.05
     schedule: str = "cosine"
     keep: str = "last"
@@ -58,14 +63,15 @@ class TemporalSettings:
     def __post_init__(self) -> None:
         for name in ("width", "layers", "heads", "mlp_ratio", "min_distance", "epochs", "batch"):
             check_range(name, getattr(self, name), 1, 2**16)
-        for name in ("ofl", "tsp", "contrast", "temporal_weight", "drift_weight", "weight_decay", "seed"):
+        for name in ("ofl", "tsp", "contrast", "temporal_weight", "change_width", "weight_decay", "seed"):
             check_range(name, getattr(self, name), 0)
         for name in ("dropout", "channel_dropout", "holdout"):
             check_range(name, getattr(self, name), 0, 0.95)
         for name, low in (("stride", 1), ("window", 1), ("steps", 0)):
             if getattr(self, name) is not None:
                 check_range(name, getattr(self, name), low)
-        check_range("plain_share", self.plain_share, 0, 1)
+        for name in ("plain_share", "order_share"):
+            check_range(name, getattr(self, name), 0, 1)
         check_range("temperature", self.temperature, 1e-3, 100)
         check_range("learning_rate", self.learning_rate, 1e-9)
         check_range("max_distance", self.max_distance, self.min_distance + MAX_OUTLIERS - 1)
@@ -76,6 +82,8 @@ class TemporalSettings:
             raise SettingError(f"width must be a multiple of heads; got {self.width} and {self.heads}")
         if len(self.outliers) != 2 or not 0 <= self.outliers[0] <= self.outliers[1] <= MAX_OUTLIERS:
             raise SettingError(f"outliers must be a lowest and a highest count, 0 to 4; got {self.outliers}")
+        if len(self.step_range) != 2 or not 0 <= self.step_range[0] <= self.step_range[1]:
+            raise SettingError(f"step_range must be a lowest and a highest count; got {self.step_range}")
         if self.skips is not None and (len(set(self.skips)) < max(2, len(self.skips)) or min(self.skips) < 1):
             raise SettingError(f"skips must be two or more different numbers from 1; got {self.skips}")
 
@@ -90,7 +98,10 @@ PRESETS = {
         mlp_ratio=4,
         pre_norm=False,
         centre=False,
+        whiten=False,
+        distances=False,
         channel_dropout=0.0,
+        change_width=0,
         contrast=0.0,
         stride=4,
         skips=(1, 4, 8),
@@ -98,8 +109,9 @@ PRESETS = {
         plain_share=0.0,
         pooling="mean",
         temporal_weight=1.0,
-        drift_weight=0.0,
-        steps=None,
+        adapt_weight=False,
+        epochs=80,
+        step_range=(1, 2**31),
         batch=128,
         learning_rate=1e-4,
         weight_decay=0.0,
@@ -108,11 +120,9 @@ PRESETS = {
     ),
 }
 TEMPORAL_FIELDS = tuple(field.name for field in fields(TemporalSettings))
-READOUT_FIELDS = ("pooling", "temporal_weight", "drift_weight")  # these need no new training
+READOUT_FIELDS = ("pooling", "temporal_weight", "order_share", "adapt_weight")  # these need no new training
 
 
 def temporal_settings(preset: str = "default", **changes: Any) -> TemporalSettings:
     check_choice("preset", preset, tuple(PRESETS))
-    if changes.get("epochs") is not None:
-        changes.setdefault("steps", None)
     return replace(PRESETS[preset], **convert_fields(TemporalSettings, changes))

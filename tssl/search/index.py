@@ -18,7 +18,8 @@ from tssl.cache import arrays
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec
 from tssl.errors import TsslError, check_range
-from tssl.models.features import Fusion, cache_blocks, feature_weights, load_head, token_blocks
+from tssl.models.features import cache_blocks, load_head, token_blocks
+from tssl.models.fusion import Fusion, feature_mixes
 from tssl.progress import SILENT, Progress
 from tssl.search.exact import ExactSearch
 
@@ -100,15 +101,19 @@ class VideoIndex:
         return [hit for hit in hits if not (by_id and hit.video == name)][:k]
 
 
-def _write_data(folder: Path, cache: FeatureCache, head: "Head | None", progress: Progress) -> None:
+def _write_data(
+    folder: Path, cache: FeatureCache, head: "Head | None", progress: Progress
+) -> dict[str, float]:
+    """Returns the blocks' weights."""
     blocks = cache_blocks(cache, cache.video_ids, head, progress)
-    fusion = Fusion.fit(blocks, feature_weights(head)["fused"])
+    fusion = Fusion.fit(blocks, feature_mixes(head)["fused"])
     faiss.serialize_index(ExactSearch.over(fusion(blocks)).index).tofile(folder / _VECTORS)
     (folder / _STATISTICS).write_bytes(safetensors.numpy.save(fusion.statistics))
     if head is not None:
         head.copy_to(folder / _HEAD)
     if cache.spec.settings.precision == "int8":
         arrays.write_model(folder, arrays.read_model(cache.path))
+    return fusion.weights
 
 
 def build_index(
@@ -129,7 +134,6 @@ def build_index(
         "data": f"data-{uuid.uuid4().hex[:8]}",
         "cache": cache.fingerprint(),
         "head": head and fingerprint([head.manifest["weights"], asdict(head.settings)]),
-        "weights": feature_weights(head)["fused"],
         **asdict(cache.spec),
         "videos": cache.video_ids,
     }
@@ -141,11 +145,11 @@ def build_index(
     if stored is None:
         with new_folder(out) as folder:
             (folder / manifest["data"]).mkdir()
-            _write_data(folder / manifest["data"], cache, head, progress)
+            manifest["weights"] = _write_data(folder / manifest["data"], cache, head, progress)
             write_manifest(folder, "index", **manifest)
     else:  # the old index answers until the manifest names the new data
         with new_folder(out / manifest["data"]) as folder:
-            _write_data(folder, cache, head, progress)
+            manifest["weights"] = _write_data(folder, cache, head, progress)
         write_manifest(out, "index", **manifest)
         shutil.rmtree(out / Path(stored["data"]).name, ignore_errors=True)
     return VideoIndex(out, head, device, progress)

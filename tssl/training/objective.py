@@ -10,7 +10,7 @@ from torch import Tensor
 from tssl.cache.reader import FeatureCache
 from tssl.models.temporal import TemporalModel
 from tssl.pretext import losses, samplers
-from tssl.pretext.batches import Batch, gather_clips
+from tssl.pretext.batches import Batch
 
 # A further term of the objective. The model maps `clips.tokens` to [clip, 8, width].
 Loss = Callable[[TemporalModel, Batch], Tensor]
@@ -23,8 +23,7 @@ def loss_terms(model: TemporalModel, batch: Batch, extra: Loss | None = None) ->
     """Each term that the settings and the batch allow, and under "loss" their weighted sum (Eq. 5)."""
     settings = model.settings
     ofl, tsp = batch.ofl if settings.ofl else None, batch.tsp if settings.tsp else None
-    pair = batch.pair if settings.contrast else None
-    tokens = [clips.tokens for clips in (ofl, tsp, *(pair or ())) if clips]
+    tokens = [clips.tokens for clips in (ofl, tsp) if clips]
     outputs = iter(model(torch.cat(tokens)).split([len(t) for t in tokens]) if tokens else ())  # one pass
     terms = {}
     if ofl:
@@ -39,8 +38,8 @@ def loss_terms(model: TemporalModel, batch: Batch, extra: Loss | None = None) ->
         else:
             logits = model.tsp_logits(output)
         terms["tsp"] = losses.tsp_loss(logits, classes)
-    if pair:
-        first, second = (model.embedding(output) for output in outputs)
+    if batch.pair and settings.contrast:
+        first, second = model.embedding(torch.cat([clips.tokens for clips in batch.pair])).chunk(2)
         terms["contrast"] = losses.contrastive_loss(first, second, settings.temperature)
     weighted = [getattr(settings, name) * term for name, term in terms.items()]
     if extra:
@@ -66,10 +65,9 @@ def pretext_scores(
         return np.resize(rng.permutation(pool), clips if len(pool) else 0)
 
     def predict(videos: np.ndarray, frames: np.ndarray, read: Callable[[Tensor], Tensor]) -> np.ndarray:
-        views = np.minimum(rng.integers(1, max(2, cache.views), len(videos)), cache.views - 1)
-        shares = np.array_split(np.arange(len(videos)), -(-len(videos) // _CLIPS_AT_ONCE))
-        batches = (gather_clips(cache, videos[s], frames[s], views[s], s, device) for s in shares)
-        return torch.cat([read(model(batch.tokens)) for batch in batches]).float().cpu().numpy()
+        tokens = cache.gather(videos[:, None], frames, cache.augmented_views(rng, len(videos))[:, None])
+        shares = torch.from_numpy(tokens).split(_CLIPS_AT_ONCE)
+        return torch.cat([read(model(share.to(device).float())) for share in shares]).float().cpu().numpy()
 
     scores: dict[str, float | None] = dict.fromkeys(("ofl_ap", "ofl_chance", "tsp_top1", "tsp_chance"))
     if len(videos := draw(samplers.MIN_OFL_LENGTH)):

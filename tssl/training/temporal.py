@@ -30,6 +30,7 @@ from tssl.models.temporal import ModelFactory, TemporalModel
 from tssl.pretext import samplers
 from tssl.pretext.batches import ClipBatches, derive
 from tssl.pretext.settings import READOUT_FIELDS, TemporalSettings, temporal_settings
+from tssl.pretext.whitening import jitter_whitening
 from tssl.progress import SILENT, Progress
 from tssl.training.identity import code_name
 from tssl.training.loop import CHECKPOINT, METRICS, Schedule, seed_torch, train
@@ -94,13 +95,19 @@ def _hold_out(rows: list[Row], share: float) -> dict[str, list[str]]:
     return {"train": ids[~held].tolist(), "unseen": ids[held].tolist()}
 
 
-def _schedule(settings: TemporalSettings, videos: int) -> Schedule:
-    epoch = math.ceil(videos / settings.batch)
-    steps = settings.epochs * epoch if settings.steps is None else settings.steps
+def _schedule(settings: TemporalSettings, lengths: np.ndarray) -> Schedule:
+    # An epoch draws a clip from each video, and from a long one a clip for every 16 windows.
+    clips = np.maximum(1, lengths // (16 * (settings.window or 1))).sum()
+    epoch = math.ceil(clips / settings.batch)
+    steps = (
+        int(np.clip(settings.epochs * epoch, *settings.step_range))
+        if settings.steps is None
+        else settings.steps
+    )
     return Schedule(
         steps=steps,
         warmup=steps // 16,  # the paper's 5 epochs of 80
-        measure_every=max(25, epoch if settings.schedule == "plateau" else steps // 10),
+        measure_every=max(25, epoch if settings.schedule == "plateau" else steps // 8),
         learning_rate=settings.learning_rate,
         weight_decay=settings.weight_decay,
         decay=settings.schedule,
@@ -182,10 +189,10 @@ def train_head(
     with torch.random.fork_rng([]):
         seed_torch(settings.seed, torch.device("cpu"))
         network = TemporalModel(cache.dim, settings, model)
-    task, schedule = (
-        TemporalTask(network, cache, videos, loss, where),
-        _schedule(settings, len(videos["train"])),
-    )
+    if network.whitening is not None:
+        network.whitening.copy_(torch.from_numpy(jitter_whitening(cache, videos["train"])))
+    task = TemporalTask(network, cache, videos, loss, where)
+    schedule = _schedule(settings, cache.frame_counts[cache.positions(videos["train"])])
     if schedule.steps and not (settings.ofl or settings.tsp or settings.contrast or loss):
         raise SettingError("ofl, tsp and contrast are all 0; give one a weight, or set steps to 0")
     if schedule.steps and not task.batches.tasks:
