@@ -177,7 +177,8 @@ def _carry_out(runs: list[_Run], device: str) -> None:
 
 def _carry_out_all(runs: list[_Run], jobs: int | None, device: str, progress: Progress) -> None:
     work: dict[Path, dict[Path, _Run]] = defaultdict(dict)
-    for run in runs:
+    # Heads go first: they take longest, and joblib restarts a worker that outgrows its first task.
+    for run in sorted(runs, key=lambda run: run.head is None):
         if not run.result.exists():
             work[run.head or run.result][run.result] = run
     total = len({run.head or run.result for run in runs})

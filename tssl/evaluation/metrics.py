@@ -11,7 +11,6 @@ from tssl.datasets.folds import group_folds
 from tssl.search.exact import ExactSearch
 
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C, for features of unit length
-_DEFAULT_STRENGTH = 100.0
 _ONE_FOLD_ABOVE = 5000
 
 
@@ -41,16 +40,15 @@ def _path(
 
 
 def choose_strength(features: np.ndarray, labels: np.ndarray, groups: list[str]) -> float:
-    """The C with the lowest log loss on held-out groups of the train split. Accuracy is noisier."""
-    losses = np.zeros(len(STRENGTHS))
+    """The C that is most often right on held-out groups of the train split; of equals, the surest."""
+    right, sure = np.zeros((2, len(STRENGTHS)))
     for held in group_folds(groups, 3)[: 1 if len(labels) > _ONE_FOLD_ABOVE else 3]:
-        classes = np.unique(labels[~held])
-        scored = held & np.isin(labels, classes)
-        if len(classes) > 1 and scored.any():
-            truth = np.arange(scored.sum()), np.searchsorted(classes, labels[scored])
+        if len(np.unique(labels[~held])) > 1:
             for place, probe in enumerate(_path(features[~held], labels[~held], STRENGTHS)):
-                losses[place] -= np.log(probe.predict_proba(features[scored])[truth] + 1e-12).sum()
-    return STRENGTHS[int(losses.argmin())] if losses.any() else _DEFAULT_STRENGTH
+                chances = probe.predict_proba(features[held])
+                right[place] += (probe.classes_[chances.argmax(1)] == labels[held]).sum()
+                sure[place] += chances[labels[held, None] == probe.classes_].sum()
+    return STRENGTHS[np.lexsort((sure, right))[-1]]
 
 
 def probe_predictions(

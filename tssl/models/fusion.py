@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 MIN_VIDEOS_TO_STANDARDISE = 8  # fewer say too little of a mean and a spread
 MAX_MOTION_SCALE = 4.0
+MOTION_FLOOR = 0.05  # movement this small counts as noise
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,10 @@ def feature_mixes(head: "Head | None") -> dict[str, Mix]:
 def motion_scale(blocks: Blocks) -> float:
     """How far tokens move within a video, over how far the videos lie apart. It needs no label.
 
-    Still scenes give 0, and fused is then static. One scene with different actions gives more than 1.
+    Still scenes give 0, and fused is then static. One scene with many actions gives the most.
     """
     within, between = float(np.median(blocks["motion"])), float(blocks["static"].var(0).sum())
-    return min(MAX_MOTION_SCALE, (within / between) ** 0.5) if between else 1.0
+    return float(np.clip((within / between) ** 0.5 - MOTION_FLOOR, 0, MAX_MOTION_SCALE)) if between else 1.0
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from tssl.cache.reader import FeatureCache
 from tssl.pretext import samplers
 from tssl.pretext.settings import TemporalSettings
 
-_STRIDE_SECONDS = 0.14  # the paper's stride of 4, at 25 to 30 frames per second
+_STRIDE_SECONDS = 0.148  # the paper's stride of 4, at 24 to 30 frames per second
 _WINDOW_SECONDS = 1.6
 _PAPER_SKIPS = (1, 4, 8)
 

@@ -44,7 +44,7 @@ class TemporalSettings:
 
     # Read-out
     pooling: str = "halves"
-    temporal_weight: float = 1.0  # against static's 1
+    temporal_weight: float = 1.8  # against static's 1
     order_share: float = 0.2  # of the temporal feature, the transformer's; the change layer has the rest
     adapt_weight: bool = True  # scale temporal_weight by how much the collection's videos move
 
