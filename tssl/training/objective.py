@@ -15,7 +15,7 @@ from tssl.pretext.batches import Batch
 # A further term of the objective. The model maps `clips.tokens` to [clip, 8, width].
 Loss = Callable[[TemporalModel, Batch], Tensor]
 
-PROTOCOL_CLIPS = 4096
+PROTOCOL_CLIPS = 2048
 _CLIPS_AT_ONCE = 512
 
 

@@ -37,7 +37,7 @@ from tssl.training.loop import CHECKPOINT, METRICS, Schedule, seed_torch, train
 from tssl.training.objective import Loss, loss_terms, pretext_scores
 
 MAX_HELD_OUT = 500
-_MEASURED_CLIPS = 256
+_MEASURED_CLIPS = 128
 
 
 class TemporalTask:
