@@ -56,7 +56,7 @@ class TemporalSettings:
     learning_rate: float = 2e-3
     weight_decay: float = 0.05
     schedule: str = "cosine"
-    keep: str = "last"
+    keep: str = "best"  # by the loss on held-out videos
     holdout: float = 0.1
     seed: int = 0
 
