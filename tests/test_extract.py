@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 from helpers import Notes, StopAt, cosines, noise_video, save_encoder
+from PIL import Image
 
 import tssl
 from tssl import TsslError
@@ -152,3 +153,35 @@ def test_bad_files_do_not_stop_calibration(tmp_path, videos, encoder):
     with pytest.raises(TsslError, match=r"none of the 1 videos .*bad0\.mp4: it is damaged"):
         tssl.extract(videos / "bad0.mp4", tmp_path / "none", encoder=encoder)
     assert not (tmp_path / "none").exists()
+
+
+def test_one_broken_frame_skips_its_video_alone(tmp_path, encoder):
+    for name in ("good", "bad", "worse"):
+        (tmp_path / "v" / name).mkdir(parents=True)
+        for number in range(3):
+            Image.effect_noise((300, 300), 60).save(tmp_path / f"v/{name}/{number}.png")
+    for broken in (tmp_path / "v/bad/1.png", tmp_path / "v/worse/0.png"):
+        data = broken.read_bytes()
+        broken.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    result = tssl.extract(tmp_path / "v", tmp_path / "cache", encoder=encoder, precision="int8")
+    assert (result.extracted, sorted(result.skipped)) == (["good"], ["bad", "worse"])
+
+
+def test_a_moved_collection_and_encoder_carry_on(tmp_path, videos, encoder):
+    first, notes = shutil.copytree(encoder, tmp_path / "encoder"), Notes()
+    tssl.extract(videos, tmp_path / "cache", encoder=str(first))
+    moved = videos.rename(tmp_path / "moved")
+    noise_video(moved / "c.mkv", seed=9)
+    (moved / "b/x.mp4").unlink()
+    result = tssl.extract(
+        moved, tmp_path / "cache", encoder=first.rename(tmp_path / "elsewhere"), progress=notes
+    )
+    assert result.extracted == ["c.mkv"]
+    assert "such as b/x.mp4, are gone from disk" in notes.text
+    assert tssl.build_index(result.cache, tmp_path / "index").retrieve(moved / "c.mkv")[0].video == "c.mkv"
+
+
+def test_the_working_directory_can_be_the_output(tmp_path, videos, encoder, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert len(tssl.extract(videos, ".", encoder=encoder).cache) == 3

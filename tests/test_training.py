@@ -1,5 +1,8 @@
+import itertools
 import json
+import sys
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -9,11 +12,14 @@ from torch import nn
 
 import tssl
 from tssl import TsslError
+from tssl.datasets.table import Row
 from tssl.models.temporal import ChangeLayer, TemporalModel
+from tssl.pretext.batches import derive
 from tssl.pretext.settings import PRESETS, temporal_settings
 from tssl.training import loop
 from tssl.training.identity import code_name
 from tssl.training.objective import pretext_scores
+from tssl.training.temporal import TemporalTask, _hold_out
 
 SMALL = SMALL_HEAD | {"change_width": 32}
 
@@ -171,7 +177,7 @@ def test_the_same_seed_gives_the_same_head_also_when_resumed(tmp_path, cache, mo
         train(tmp_path / "resumed", progress=StopAt(33))
     with pytest.raises(TsslError, match="has not finished training"):
         tssl.Head.load(tmp_path / "resumed")
-    resumed = train(tmp_path / "resumed", progress=(notes := Notes()))
+    resumed = train(tmp_path / "resumed", overwrite=True, progress=(notes := Notes()))
     assert "Resuming from step 33" in notes.text
     assert weights(resumed) == weights(clean) != weights(other)
     assert curves(resumed) == curves(clean)
@@ -311,3 +317,28 @@ def test_tensorboard_gets_the_curves(tmp_path, cache):
 def test_wrong_settings_are_named(changes, message):
     with pytest.raises(TsslError, match=message):
         temporal_settings(**changes)
+
+
+def test_code_in_other_modules_and_class_attributes_count(tmp_path, monkeypatch):
+    names = set()
+    for width, factor in [(8, 1), (9, 1), (8, 2)]:
+        module = ModuleType("mine")
+        monkeypatch.setitem(sys.modules, "mine", module)
+        exec(f"class Base:\n def f(self): return {factor}\nclass Net(Base):\n WIDTH = {width}", vars(module))
+        names.add(code_name(lambda dim, module=module: module.Net(dim)))
+    assert len(names) == 3
+
+
+def test_short_held_out_videos_keep_the_head_s_skips(tmp_path):
+    cache = token_cache(tmp_path, walks(4, frames=60) | {"short": walks(1, frames=30)["v000"]})
+    network = TemporalModel(cache.dim, derive(temporal_settings(**SMALL), cache, cache.video_ids))
+    task = TemporalTask(
+        network, cache, {"train": cache.video_ids[1:], "unseen": ["short"]}, None, torch.device("cpu")
+    )
+    assert ["tsp" in figures for figures in task.measure().values()] == [True, False]
+
+
+@pytest.mark.parametrize("names", list(itertools.permutations("abc")))
+def test_a_large_group_is_never_the_held_out_one(names):
+    rows = [Row(str(i), group=group) for i, group in enumerate(np.repeat(names, [90, 5, 5]))]
+    assert len(_hold_out(rows, 0.1)["unseen"]) == 5

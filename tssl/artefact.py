@@ -55,7 +55,7 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
 
 def existing_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
     """The manifest of an output folder, or None if it is free. Anyone else's folder is refused."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    if not folder.exists() or (folder.is_dir() and all(path.match(".*.tmp") for path in folder.iterdir())):
         return None
     if _find_manifest(folder, kind) is None:
         raise TsslError(f"{folder} exists and is not a tssl {kind}; choose a new or empty folder")
@@ -107,11 +107,19 @@ def write_file(path: Path, data: bytes) -> None:
 def new_folder(target: Path) -> Iterator[Path]:
     """A folder to fill, which then appears as `target`. That must be absent or empty."""
     target = target.resolve()
-    temporary = _temporary(target)
+    # A folder that exists is filled and not replaced: it may be a mount, or someone's working directory.
+    exists = target.exists()
+    temporary = _temporary(target / "new" if exists else target)
     temporary.mkdir(parents=True)
     try:
         yield temporary
-        publish(temporary, target)
+        if exists:
+            for child in sorted(
+                temporary.iterdir(), key=lambda child: child.suffix == ".json"
+            ):  # manifest last
+                publish(child, target / child.name)
+        else:
+            publish(temporary, target)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 

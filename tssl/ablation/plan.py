@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,10 @@ def _variant(name: str, changes: dict[str, Any]) -> Variant:
         convert_fields(Augmentation, take(_VIEW_FIELDS)),
     )
     ExtractSettings(**tokens, augmentation=Augmentation(**views))  # refused now, and not after hours
-    return Variant(name, feature, temporal_settings(**changes), tokens, views, **code)
+    settings = temporal_settings(**changes)
+    if not (settings.ofl or settings.tsp or settings.contrast or code.get("loss")):
+        settings = replace(settings, steps=0)  # every loss off is the untrained head
+    return Variant(name, feature, settings, tokens, views, **code)
 
 
 def _label(value: Any) -> str:

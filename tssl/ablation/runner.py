@@ -105,6 +105,8 @@ def _variant_cache(
     """The cache that a variant needs: the given one, or one that is extracted from the same videos."""
     stored = base.spec.settings
     changes: dict[str, Any] = {"augmentation": replace(stored.augmentation, **variant.views)}
+    if variant.views:  # these need an augmented view to act on
+        changes["views"] = max(2, stored.views)
     if variant.tokens.get("encoder", stored.encoder) != stored.encoder:
         changes |= {"image_size": None, "precision": "auto"}
     if variant.tokens.keys() & {"frame_step", "fps"}:

@@ -28,10 +28,10 @@ STUDIES = {
         "Each loss on and off, and consistent against frame-wise crops",
         {
             "init: static": _STATIC,
-            "(b) TSP": {"ofl": 0},
-            "(c) OFL": {"tsp": 0},
-            "(d) OFL + TSP, consistent crops": {"frame_crop": False},
-            "(e) OFL + TSP": {},
+            "(b) TSP": _AUGMENTED | {"ofl": 0},
+            "(c) OFL": _AUGMENTED | {"tsp": 0},
+            "(d) OFL + TSP, consistent crops": _AUGMENTED | {"frame_crop": False},
+            "(e) OFL + TSP": _AUGMENTED | {"frame_crop": True},
         },
     ),
     "losses": Study(
@@ -85,7 +85,11 @@ STUDIES = {
     ),
     "table7": Study(
         "Frame-wise augmentations",
-        {"crop": {}, "crop + colour": {"frame_colour": True}, "crop + flip": {"frame_flip": True}},
+        {
+            "crop": _AUGMENTED | {"frame_crop": True},
+            "crop + colour": _AUGMENTED | {"frame_colour": True},
+            "crop + flip": _AUGMENTED | {"frame_flip": True},
+        },
     ),
     "table8": Study(
         "Static against static + temporal",

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,7 +48,7 @@ def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame, N
         for frame in frames:
             if min(frame.pixels.shape[:2]) > 1.5 * encoder.image_size:
                 shrunk = render.resize_for_crop(
-                    torch.from_numpy(np.require(frame.pixels, requirements="CW"))[None],
+                    torch.from_numpy(np.require(frame.pixels, requirements=["C", "W"]))[None],
                     encoder.image_size,
                     encoder.crop_fraction,
                     encoder.crop_mode != "squash",
@@ -69,18 +70,28 @@ def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, first
 
 
 class _Sampler:
-    """Crops from all over a collection. The two sets come from different videos, or places of a lone one."""
+    """Crops from videos in random order. Its two sets come from different videos, if there are several."""
 
     def __init__(self, spec: CacheSpec, sources: Sequence[Source]) -> None:
         self.spec = spec
-        self.shuffled = [sources[i] for i in np.random.default_rng(0).permutation(len(sources))]
-        self.held = min(HELD_OUT_CLIPS, max(1, len(sources) // 2))
+        self.sources = sources
+
+    @cached_property
+    def _sets(self) -> tuple[list[Source], list[Source]]:
+        """Videos that decode: those to hold out, and those to calibrate on."""
+        decoding = (source for source in self.sources if self._clip(source, 0.0, slice(0, 1), 0))
+        usable = list(islice(decoding, HELD_OUT_CLIPS + CALIBRATION_CROPS))
+        held = min(HELD_OUT_CLIPS, max(1, len(usable) // 2))
+        return usable[:held], usable[held:] or usable
 
     def _clip(self, source: Source, position: float, frames: slice, view: int) -> list[Tensor]:
         for start in (position, 0.0):  # not every file can seek
-            with suppress(VideoError):
-                decoded = islice(frames_of(self.spec, source.path, position=start), frames.stop)
-                pixels = [frame.pixels for frame in decoded]
+            pixels: list[np.ndarray] = []
+            with suppress(VideoError):  # extraction will report it; the frames before it still serve
+                pixels.extend(
+                    f.pixels for f in islice(frames_of(self.spec, source.path, position=start), frames.stop)
+                )
+            if pixels:
                 stacked = torch.from_numpy(np.stack(pixels[frames] or pixels[-1:]))
                 return [render_view(self.spec, stacked, source.id, view, 0)]
         return []
@@ -88,13 +99,13 @@ class _Sampler:
     def _clips(self, sources: Sequence[Source], wanted: list[tuple[float, slice, int]]) -> list[Tensor]:
         clips = [clip for source, want in zip(cycle(sources), wanted) for clip in self._clip(source, *want)]
         if not clips:
-            raise TsslError(f"{sources[0].path} does not decode, so no engine can be checked; remove it")
+            raise TsslError(f"no video decodes, not {self.sources[0].path} or any other; re-encode them")
         return clips
 
     def held_out(self) -> list[Tensor]:
         frames = slice(0, HELD_OUT_FRAMES * HELD_OUT_STRIDE, HELD_OUT_STRIDE)
         wanted = [((i + 0.5) / HELD_OUT_CLIPS, frames, 0) for i in range(HELD_OUT_CLIPS)]
-        return self._clips(self.shuffled[: self.held], wanted)
+        return self._clips(self._sets[0], wanted)
 
     def calibration(self) -> Tensor:
         # Odd frames after a key frame, where the held-out clips take the even ones.
@@ -102,7 +113,7 @@ class _Sampler:
             (i / CALIBRATION_CROPS, slice(1 + i % 4 * 2, 2 + i % 4 * 2), i % self.spec.settings.views)
             for i in range(CALIBRATION_CROPS)
         ]
-        return torch.cat(self._clips(self.shuffled[self.held :] or self.shuffled, wanted))
+        return torch.cat(self._clips(self._sets[1], wanted))
 
 
 def _load(name: str, image_size: int | None, progress: Progress) -> "FrameEncoder":

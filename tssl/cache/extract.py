@@ -12,7 +12,7 @@ from tssl.artefact import PathLike, differences, existing_manifest, file_digest
 from tssl.cache.jobs import Job, estimate_crops, plan_jobs
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec, ExtractSettings
-from tssl.cache.writer import CacheWriter, create_cache
+from tssl.cache.writer import CacheWriter, create_cache, record_encoder_path
 from tssl.errors import TsslError, VideoError
 from tssl.progress import SILENT, Progress
 from tssl.video.sources import Source, find_videos
@@ -50,10 +50,20 @@ def _agreed(folder: Path, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec
         name = os.path.abspath(wanted.pop("encoder"))
         weights = Path(name, "model.safetensors")
         wanted["weights"] = file_digest(weights) if weights.is_file() else None
-        encoder = replace(encoder, name=name)
+        settings, encoder = replace(settings, encoder=name), replace(encoder, name=name)
     if found := differences(asdict(settings) | {"weights": encoder.weights}, wanted):
         raise TsslError(f"{folder} was made with {found}; keep its settings, or extract into a new folder")
     return CacheSpec(settings, encoder)
+
+
+def _note_missing(cache: FeatureCache, sources: list[Source], progress: Progress) -> None:
+    named = {source.id for source in sources}
+    if gone := [
+        video for video in cache.video_ids if video not in named and not cache.source(video).exists()
+    ]:
+        progress.note(
+            f"{len(gone):,} cached videos, such as {gone[0]}, are gone from disk; their tokens are kept."
+        )
 
 
 def _announce(
@@ -96,7 +106,8 @@ def _fill(
                 if isinstance(event, VideoError):
                     writer.abandon(video)
                     result.skipped[video] = event.cause
-                    progress.note(f"Skipped {event}")
+                    kept = " (its earlier tokens are kept)" if video in result.cache.catalogue.videos else ""
+                    progress.note(f"Skipped {event}{kept}")
                 else:
                     writer.add(video, event.tokens, event.seconds, event.ends)
                     made = len(event.tokens) * spec.settings.views
@@ -128,7 +139,9 @@ def extract(
     """
     started = time.perf_counter()
     out = Path(out)
-    given = {key: value for key, value in settings.items() if value is not None}
+    given = {
+        k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items() if v is not None
+    }
     wanted = ExtractSettings(**given)
     sources = videos if isinstance(videos, list) else find_videos(videos)
 
@@ -145,6 +158,11 @@ def extract(
     wanted = spec.settings if spec else wanted
 
     jobs = plan_jobs(sources, cache, model)
+    if cache is not None and spec is not None:
+        if spec.encoder != cache.spec.encoder:
+            record_encoder_path(out, spec.encoder.name)
+            cache = FeatureCache.open(out)
+        _note_missing(cache, sources, progress)
     if cache is not None and not jobs:
         return Extraction(cache, unchanged=len(sources), startup_seconds=time.perf_counter() - started)
 

@@ -30,8 +30,21 @@ def _same_content(source: Source, record: Record) -> bool:
         return False  # decoding will say what is wrong
 
 
-def _elsewhere(source: Source, record: Record) -> bool:
-    return os.path.realpath(source.path) != os.path.realpath(record.path)
+def _check_ids(sources: list[Source], changed: list[Source], cache: FeatureCache) -> None:
+    """Refuse a changed video that is really another one with the same id, unless its folder has moved."""
+
+    def elsewhere(source: Source) -> bool:
+        stored = source.id in cache.catalogue.videos
+        return stored and os.path.realpath(source.path) != os.path.realpath(cache.source(source.id))
+
+    clashes = list(filter(elsewhere, changed))
+    if clashes and any(map(elsewhere, set(sources) - set(changed))):
+        clashes = [source for source in clashes if cache.source(source.id).exists()]
+    for source in clashes:
+        raise TsslError(
+            f"{cache.path} has the id {source.id} from {cache.source(source.id)}, and {source.path} is "
+            "another video; extract a folder above both, or use a new cache with --like"
+        )
 
 
 def _job(source: Source, cache: FeatureCache | None) -> Job | None:
@@ -41,11 +54,6 @@ def _job(source: Source, cache: FeatureCache | None) -> Job | None:
     stored, begun = known.videos.get(source.id), known.unfinished.get(source.id)
     if stored and _same_content(source, stored.records[-1]):
         return None
-    if stored and _elsewhere(source, stored.records[-1]):
-        raise TsslError(
-            f"{cache.path} has the id {source.id} from {stored.records[-1].path}, and {source.path} is "
-            "another video; extract a folder above both, or use a new cache with --like"
-        )
     if begun and _same_content(source, begun.records[-1]):
         return Job(source, begun.frames, begun.records[-1].revision)
     return Job(source, 0, known.revisions.get(source.id, -1) + 1)
@@ -56,7 +64,10 @@ def plan_jobs(sources: list[Source], cache: FeatureCache | None, like: FeatureCa
         stored = like.catalogue.videos.get(job.source.id) if like else None
         return replace(job, donor=like) if stored and _same_content(job.source, stored.records[-1]) else job
 
-    return [with_donor(job) for source in sources if (job := _job(source, cache))]
+    jobs = [with_donor(job) for source in sources if (job := _job(source, cache))]
+    if cache is not None:
+        _check_ids(sources, [job.source for job in jobs], cache)
+    return jobs
 
 
 def estimate_crops(jobs: list[Job], settings: ExtractSettings) -> tuple[dict[str, int], list[Source], str]:

@@ -159,7 +159,10 @@ class FeatureCache:
     def fingerprint(self, video_ids: Iterable[str] | None = None) -> str:
         """Changes when the settings, the set of videos or any of their content does."""
         ids = self.video_ids if video_ids is None else video_ids
-        return fingerprint([asdict(self.spec), [(video, self.digest(video)) for video in ids]])
+        settings = asdict(self.spec.settings) | {"encoder": None, "decoder": None}  # known by their results
+        return fingerprint(
+            [settings, self.spec.token_space(), [(video, self.digest(video)) for video in ids]]
+        )
 
     def info(self) -> dict[str, Any]:
         """What `tssl info` shows."""

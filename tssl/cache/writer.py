@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tssl.artefact import new_folder, new_manifest, publish
+from tssl.artefact import new_folder, new_manifest, publish, read_json, write_json
 from tssl.cache import arrays
 from tssl.cache.records import COLUMNS, INCOMING, PARTS, Record
 from tssl.cache.spec import CacheSpec
@@ -31,6 +31,13 @@ def create_cache(
         arrays.write_group(folder / INCOMING)
         if model:
             arrays.write_model(folder, model)
+
+
+def record_encoder_path(path: Path, folder: str) -> None:
+    """Remember where an encoder's folder has moved, for later videos and queries."""
+    root = read_json(path / "zarr.json")
+    root["attributes"]["settings"]["encoder"] = root["attributes"]["encoder"]["name"] = folder
+    write_json(path / "zarr.json", root)
 
 
 @dataclass

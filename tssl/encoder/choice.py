@@ -151,8 +151,8 @@ def choose_engine(
             progress.note(f"{trial}{'' if trial.faithful else ' (not faithful)'}.")
             if precision != "auto" or (trial.faithful and rate > MIN_SPEED_UP * best_rate):
                 best, best_rate = engine, rate
-    except TsslError:
+    except TsslError as error:
         if precision != "auto":
             raise
-        progress.note("OpenVINO cannot convert this encoder, so PyTorch runs it.")
+        progress.note(f"Going on with {best}: {error}.")
     return best, trials

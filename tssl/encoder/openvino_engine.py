@@ -6,6 +6,7 @@ import logging
 import os
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 # Both libraries send usage reports from their import on, unless these are set.
@@ -22,17 +23,24 @@ from tssl.errors import TsslError
 from tssl.hardware import has_int8
 
 
+@contextlib.contextmanager
+def _attempt(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # tracing runs the model's own code, and NNCF has errors of many kinds
+        cause = " ".join(str(error).split())[:200]
+        raise TsslError(
+            f"OpenVINO cannot {action} this encoder ({cause}); precision fp32 avoids that"
+        ) from None
+
+
 def convert(encoder: nn.Module, size: int) -> ov.Model:
     """The encoder as a graph for one crop at a time, which keeps its activations in the core's cache."""
     example = torch.zeros(1, size, size, 3, dtype=torch.uint8)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for a CUDA compiler
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            traced = torch.jit.trace(encoder, example, check_trace=False)
-            return ov.convert_model(traced, example_input=example, input=[(example.shape, ov.Type.u8)])
-    except Exception as error:  # tracing runs the model's own code, which may raise anything
-        cause = " ".join(str(error).split())[:200]
-        raise TsslError(f"OpenVINO cannot convert this encoder ({cause}); use precision fp32") from None
+    with _attempt("convert"), warnings.catch_warnings(action="ignore"), torch.no_grad():
+        traced = torch.jit.trace(encoder, example, check_trace=False)
+        return ov.convert_model(traced, example_input=example, input=[(example.shape, ov.Type.u8)])
 
 
 def quantise(graph: ov.Model, crops: Tensor) -> ov.Model:
@@ -41,7 +49,7 @@ def quantise(graph: ov.Model, crops: Tensor) -> ov.Model:
 
     nncf.set_log_level(logging.ERROR)
     attends = any(op.get_type_name() in ("ScaledDotProductAttention", "Softmax") for op in graph.get_ops())
-    with contextlib.redirect_stdout(io.StringIO()):  # its progress bars have no switch
+    with _attempt("quantise"), contextlib.redirect_stdout(io.StringIO()):  # its bars have no switch
         return nncf.quantize(
             graph.clone(),
             nncf.Dataset(list(crops.numpy()[:, None])),

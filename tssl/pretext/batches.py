@@ -69,10 +69,13 @@ class ClipBatches:
         *,
         tasks: Sequence[str] = ("ofl", "tsp", "pair"),
         device: torch.device | str = "cpu",
+        derived: bool = False,
     ) -> None:
+        """`derived` settings come from `derive`, and are kept even if these videos would suggest others."""
         video_ids = cache.video_ids if video_ids is None else video_ids
         self.cache, self.device = cache, torch.device(device)
-        self.settings = settings = derive(settings or TemporalSettings(), cache, video_ids)
+        settings = settings or TemporalSettings()
+        self.settings = settings = settings if derived else derive(settings, cache, video_ids)
         assert settings.stride and settings.skips and settings.window  # noqa: PT018
         self.stride, self.skips, self.window = settings.stride, settings.skips, settings.window
         videos = cache.positions(video_ids)

@@ -137,7 +137,7 @@ def build_index(
         **asdict(cache.spec),
         "videos": cache.video_ids,
     }
-    if stored and all(stored[key] == manifest[key] for key in ("cache", "head")):
+    if stored and all(stored[key] == manifest[key] for key in ("cache", "head", "encoder")):
         try:
             return VideoIndex(out, head, device, progress)
         except TsslError:

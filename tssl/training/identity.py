@@ -1,19 +1,35 @@
 """Telling one user's model or loss from another, so that a stored run is never taken for a changed one."""
 
+import sys
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tssl.artefact import fingerprint
 
-_MAX_DEPTH = 8
+_MAX_DEPTH = 12
 
 
-def _describe(value: Any, home: str, depth: int) -> Any:
-    """Bytecode and constants, and the plain values and code of the module `home` that they refer to."""
+def _is_users(module: str | None) -> bool:
+    """Whether a module is the user's own: a notebook, a script, or anything else that is not installed."""
+    name = module or ""
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    library = name.partition(".")[0] in {"tssl", *sys.stdlib_module_names}
+    return name == "__main__" or not (library or "-packages" in file)
+
+
+def _names(code: CodeType) -> tuple[str, ...]:
+    """The globals and attributes that a function uses, in its lambdas and comprehensions too."""
+    return code.co_names + tuple(
+        n for inner in code.co_consts if isinstance(inner, CodeType) for n in _names(inner)
+    )
+
+
+def _describe(value: Any, depth: int = 0, names: tuple[str, ...] = ()) -> Any:
+    """Bytecode and constants, and the values and the user's code that they refer to by `names`."""
 
     def each(*items: Any) -> list[Any]:
-        return [_describe(item, home, depth + 1) for item in items]
+        return [_describe(item, depth + 1, names) for item in items]
 
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -29,14 +45,19 @@ def _describe(value: Any, home: str, depth: int) -> Any:
         return each(value.__func__, value.__self__)
     if isinstance(value, CodeType):
         return [value.co_code.hex(), value.co_names, *each(*value.co_consts)]
-    if isinstance(value, FunctionType) and value.__module__ == home:
+    if isinstance(value, FunctionType) and _is_users(value.__module__):
         code = value.__code__
         free = zip(code.co_freevars, value.__closure__ or (), strict=True)
         captured = [cell.cell_contents for name, cell in free if name != "__class__"]
-        used = [value.__globals__[name] for name in code.co_names if name in value.__globals__]
+        names = _names(code)
+        used = [value.__globals__[name] for name in names if name in value.__globals__]
         return each(code, value.__defaults__, value.__kwdefaults__, *captured, *used)
-    if isinstance(value, type) and value.__module__ == home:
-        return {name: each(item) for name, item in vars(value).items() if isinstance(item, FunctionType)}
+    if isinstance(value, type) and _is_users(value.__module__):
+        return each(dict(vars(value)), value.__bases__)
+    if isinstance(value, ModuleType) and _is_users(value.__name__):
+        return each(*(vars(value)[name] for name in names if name in vars(value)))
+    if isinstance(value, staticmethod | classmethod | property):
+        return each(value.fget if isinstance(value, property) else value.__func__)
     if hasattr(value, "__name__"):  # a library's function, class or module
         return value.__name__
     return each(type(value), value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", None))
@@ -48,4 +69,4 @@ def code_name(code: Any) -> str | None:
         return None
     inner = code.func if isinstance(code, partial) else code
     name = getattr(inner, "__name__", type(inner).__name__)
-    return f"{name} ({fingerprint(_describe(code, inner.__module__, 0))[:8]})"
+    return f"{name} ({fingerprint(_describe(code))[:8]})"

@@ -163,7 +163,7 @@ def train(
                 if (measures or saves) and not total.isfinite():  # not every step: it would stall a GPU
                     raise TsslError(
                         f"the loss stopped being finite by step {state.step}; "
-                        f"lower the learning rate, and train {folder} again with --overwrite"
+                        f"train {folder} again with a lower learning_rate and --overwrite"
                     )
                 if measures:
                     record()
@@ -187,5 +187,7 @@ def train(
 def seed_torch(seed: int, device: torch.device) -> None:
     """Seed the generators in use. `torch.manual_seed` also queues work for devices that never start."""
     torch.default_generator.manual_seed(seed % 2**63)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed_all(seed % 2**63)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed % 2**63)
+    elif device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed % 2**63)

@@ -3,6 +3,7 @@
 import math
 import shutil
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +55,11 @@ class TemporalTask:
         self.network, self.cache, self.videos, self.extra = network, cache, videos, extra
         weights = {"ofl": settings.ofl, "tsp": settings.tsp, "pair": settings.contrast}
         tasks = [task for task, weight in weights.items() if weight or extra]
-        self.batches = ClipBatches(cache, settings, videos["train"], tasks=tasks, device=device)
+        batches = partial(ClipBatches, cache, device=device, derived=True)
+        self.batches = batches(settings, videos["train"], tasks=tasks)
         fixed = replace(settings, seed=settings.seed + 1, batch=_MEASURED_CLIPS)
         self._fixed = {
-            side: ClipBatches(cache, fixed, ids, tasks=self.batches.tasks, device=device).batch(0)
-            for side, ids in videos.items()
+            side: batches(fixed, ids, tasks=self.batches.tasks).batch(0) for side, ids in videos.items()
         }
 
     def loss(self, step: int) -> Tensor:
@@ -91,7 +92,8 @@ def _hold_out(rows: list[Row], share: float) -> dict[str, list[str]]:
     ids, groups = np.array([row.video for row in rows]), [row.group for row in rows]
     if not share or len(set(groups)) < 3:
         return {"train": ids.tolist()}
-    held = group_folds(groups, max(2, round(1 / share), len(rows) // MAX_HELD_OUT))[-1]
+    folds = group_folds(groups, max(2, round(1 / share), len(rows) // MAX_HELD_OUT))
+    held = folds[-1] if folds[-1].mean() <= 2 * share else min(folds, key=np.sum)  # groups may be lopsided
     return {"train": ids[~held].tolist(), "unseen": ids[held].tolist()}
 
 
@@ -99,11 +101,8 @@ def _schedule(settings: TemporalSettings, lengths: np.ndarray) -> Schedule:
     # An epoch draws a clip from each video, and from a long one a clip for every 16 windows.
     clips = np.maximum(1, lengths // (16 * (settings.window or 1))).sum()
     epoch = math.ceil(clips / settings.batch)
-    steps = (
-        int(np.clip(settings.epochs * epoch, *settings.step_range))
-        if settings.steps is None
-        else settings.steps
-    )
+    fewest, most = settings.step_range
+    steps = min(max(settings.epochs * epoch, fewest), most) if settings.steps is None else settings.steps
     return Schedule(
         steps=steps,
         warmup=steps // 16,  # the paper's 5 epochs of 80
@@ -166,11 +165,18 @@ def train_head(
         "loss": code_name(loss),
         "encoder": cache.spec.encoder.name,
         "tokens": cache.spec.token_space(),
-        "data": cache.fingerprint(row.video for row in rows),
+        "data": [cache.fingerprint(ids) for ids in videos.values()],
         "weights": None,
         "trained_on": sorted({cache.digest(video) for video in videos["train"]}),
     }
     stored = existing_manifest(out, "head")
+    if (
+        stored
+        and not stored["weights"]
+        and not _conflict(stored, manifest)
+        and stored["data"] == manifest["data"]
+    ):
+        overwrite = False  # this very run, interrupted
     if stored and not overwrite:
         way_out = "choose a new folder, or replace it with --overwrite"
         if found := _conflict(stored, manifest):

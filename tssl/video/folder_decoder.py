@@ -24,7 +24,7 @@ def decode(path: Path, position: float = 0.0) -> Iterator[LazyFrame]:
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
                 size = size or image.size
                 return np.asarray(image.convert("RGB").resize(size, Image.Resampling.BICUBIC))
-        except (OSError, Image.DecompressionBombError) as error:
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise VideoError(path, f"the frame {file.name} is unreadable ({error}); replace it") from None
 
     files = frame_files(path)

@@ -55,7 +55,12 @@ def decode(path: Path, threads: int, position: float = 0.0) -> Iterator[LazyFram
     reformatter = VideoReformatter()  # keeps swscale's tables from frame to frame
 
     def pixels(frame: av.VideoFrame, size: tuple[int, int], turns: int) -> np.ndarray:
-        rgb = reformatter.reformat(frame, *size, format="rgb24", threads=1)
+        try:
+            rgb = reformatter.reformat(frame, *size, format="rgb24", threads=1)
+        except av.FFmpegError as error:
+            raise VideoError(
+                path, f"its frames do not convert to RGB ({error.strerror}); re-encode it"
+            ) from None
         return np.rot90(rgb.to_ndarray(), turns)
 
     with open_stream(path) as (container, stream):
