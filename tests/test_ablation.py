@@ -118,6 +118,7 @@ def test_a_toml_plan(tmp_path):
         ("[grid]\nlayers = 1, 2", "not valid TOML"),
         ("[grid]\nlayers = []", "number of variants"),
         ("[grid]\nseed = [1, 2]", "not a variant"),
+        ("", "is empty"),
         ("study = 'table99'", "must be one of"),
         ("[set]\nmodel = 'os.system'", "Python callables"),
         ("seeds = 'three'", "seeds must be"),

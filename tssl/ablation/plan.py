@@ -114,7 +114,8 @@ def plan_seeds(seeds: Any) -> list[int]:
 def read_plan(path: Path) -> dict[str, Any]:
     """A TOML file's `study`, `seeds`, `folds`, `[set]`, `[grid]` and `[variants.NAME]`, checked."""
     try:
-        stored = tomllib.loads(read_text(path))
+        if not (stored := tomllib.loads(read_text(path))):
+            raise SettingError("it is empty; give it a study, a [grid] or [variants.NAME]")
         plan = {
             setting_name(k, ("study", "seeds", "folds", "set", "grid", "variants")): v
             for k, v in stored.items()
