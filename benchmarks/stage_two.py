@@ -21,7 +21,7 @@ from tssl.hardware import pick_device
 from tssl.models.temporal import TemporalModel
 from tssl.pretext.batches import derive
 from tssl.pretext.settings import temporal_settings
-from tssl.training.loop import make_optimiser, take_step
+from tssl.training.loop import Schedule, Stepper
 from tssl.training.temporal import TemporalTask
 
 
@@ -76,7 +76,7 @@ def steps(arguments: Namespace, scratch: Path) -> None:
         settings = derive(temporal_settings(preset), cache, cache.video_ids)
         network = TemporalModel(cache.dim, settings).to(device)
         task = TemporalTask(network, cache, {"train": cache.video_ids}, None, device)
-        step = seconds(partial(take_step, task, make_optimiser(network, 0), 0, device), repeats, warm=True)
+        step = seconds(partial(Stepper(task, Schedule.of(settings, 1), device), 0, 1e-4), repeats, warm=True)
         data = seconds(partial(task.batches.batch, 0), 50, warm=True)
         report(f"{preset} head", f"{1000 * step:.1f}, of which {data / step:.1%} samples and reads clips")
     plain = seconds(plain_step(task, device), 3, warm=True)

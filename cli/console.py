@@ -39,6 +39,8 @@ def show_json(value: Any) -> None:
 class ConsoleProgress(Progress):
     """A bar with rate and time left on a terminal; in a log, a line every half minute."""
 
+    _bar: rich.progress.Progress | None = None
+
     def note(self, text: str) -> None:
         warn(text)
 
@@ -63,11 +65,12 @@ class ConsoleProgress(Progress):
         rate = (done - self._first) / max(now - self._started, 1e-9)
         left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
         status = f"{done:,}/{total:,} {self._unit}, {rate:,.1f}/s, {left} left"
+        assert self._bar is not None
         self._bar.update(self._task, completed=done, total=total, description=status)
         if not err.is_terminal and now - self._logged > _LOG_SECONDS:
             self._logged = now
             warn(f"{self._label}: {status}")
 
     def finish(self) -> None:
-        if err.is_terminal:
+        if self._bar and err.is_terminal:
             self._bar.stop()

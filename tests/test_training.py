@@ -12,14 +12,16 @@ from torch import nn
 
 import tssl
 from tssl import TsslError
+from tssl.datasets.folds import hold_out
 from tssl.datasets.table import Row
 from tssl.models.temporal import ChangeLayer, TemporalModel
+from tssl.optimisation import Optimisation
 from tssl.pretext.batches import derive
 from tssl.pretext.settings import PRESETS, temporal_settings
 from tssl.training import loop
 from tssl.training.identity import code_name
 from tssl.training.objective import pretext_scores
-from tssl.training.temporal import TemporalTask, _hold_out
+from tssl.training.temporal import TemporalTask
 
 SMALL = SMALL_HEAD | {"change_width": 32}
 
@@ -123,7 +125,7 @@ def test_the_paper_s_preset_is_appendix_c():
     model = TemporalModel(1024, settings)
     reference = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), 6).eval()
     reference.layers.load_state_dict(model.backbone.layers.state_dict())
-    tokens, linear = torch.randn(2, 8, 1024), model.backbone.reduce[1]
+    tokens, linear = torch.randn(2, 8, 1024), model.backbone.reduce[0]
     expected = reference(nn.functional.gelu(linear(tokens)) + model.backbone.positions(torch.arange(8)))
     torch.testing.assert_close(model(tokens), expected, atol=1e-4, rtol=1e-4)
     assert (settings.stride, settings.max_distance, settings.skips) == (4, 64, (1, 4, 8))
@@ -158,7 +160,7 @@ class Scripted:
 
 def test_warm_up_halving_on_a_plateau_and_keeping_the_best(tmp_path):
     task = Scripted([5, 4, 3, 2, 3, 3, 3, 3, 3, 3])
-    schedule = loop.Schedule(10, 4, 1, 1.0, 0, "plateau", "best", 0)
+    schedule = loop.Schedule(Optimisation(learning_rate=1.0, weight_decay=0, schedule="plateau"), 10, 4, 1)
     kept = loop.train(task, schedule, tmp_path, torch.device("cpu"), Notes(), False)
     rates = [
         json.loads(line)["learning_rate"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()
@@ -341,4 +343,4 @@ def test_short_held_out_videos_keep_the_head_s_skips(tmp_path):
 @pytest.mark.parametrize("names", list(itertools.permutations("abc")))
 def test_a_large_group_is_never_the_held_out_one(names):
     rows = [Row(str(i), group=group) for i, group in enumerate(np.repeat(names, [90, 5, 5]))]
-    assert len(_hold_out(rows, 0.1)["unseen"]) == 5
+    assert len(hold_out(rows, 0.1)["unseen"]) == 5

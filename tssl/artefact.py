@@ -15,7 +15,13 @@ from tssl.errors import TsslError
 PathLike = str | os.PathLike[str]
 
 FORMAT = 1
-_MAKERS = {"cache": "extract", "head": "pretrain-temporal", "index": "index", "ablation": "ablate"}
+_MAKERS = {
+    "cache": "extract",
+    "head": "pretrain-temporal",
+    "index": "index",
+    "ablation": "ablate",
+    "encoder": "pretrain-frames",
+}
 
 
 def _manifest_path(folder: Path, kind: str) -> Path:
@@ -94,13 +100,20 @@ def publish(source: Path, target: Path) -> None:
     _sync(target.parent)
 
 
-def write_file(path: Path, data: bytes) -> None:
-    temporary = _temporary(path)
+@contextmanager
+def new_file(target: Path) -> Iterator[Path]:
+    """A path to write, which then appears as `target`."""
+    temporary = _temporary(target)
     try:
-        temporary.write_bytes(data)
-        publish(temporary, path)
+        yield temporary
+        publish(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with new_file(path) as temporary:
+        temporary.write_bytes(data)
 
 
 @contextmanager

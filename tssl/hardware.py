@@ -9,9 +9,20 @@ import torch
 from tssl.errors import SettingError
 
 
+def under_torchrun() -> bool:
+    """Whether torchrun started this process as one of several."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
+
+
+def check_alone(command: str) -> None:
+    if under_torchrun():
+        raise SettingError(f"`tssl {command}` is one process's work; start it without torchrun")
+
+
 def core_count() -> int:
-    """Cores that this process may use: Slurm and `taskset` narrow them."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Cores that this process may use: Slurm and `taskset` narrow them, and torchrun's ranks share them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ["LOCAL_WORLD_SIZE"])) if under_torchrun() else cores
 
 
 def pick_device(name: str = "auto") -> torch.device:

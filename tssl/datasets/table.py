@@ -151,3 +151,11 @@ def match_rows(table: PathLike, video_ids: Sequence[str], progress: Progress) ->
             f"{', '.join(missing[:3])}{', ...' * (len(missing) > 3)}"
         )
     return [matched[video] for video in sorted(matched)]
+
+
+def train_rows(table: PathLike, video_ids: Sequence[str], progress: Progress) -> list[Row]:
+    """What pretraining may read: the train rows, or all rows of a table without splits."""
+    rows = [row for row in match_rows(table, video_ids, progress) if row.split in ("train", "")]
+    if not rows:
+        raise TsslError(f"{table} has no train row that names one of the videos; check its split column")
+    return rows

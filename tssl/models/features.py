@@ -35,11 +35,11 @@ def drift(tokens: np.ndarray) -> np.ndarray:
     return tokens[half:].mean(0) - tokens[:half].mean(0) if half else np.zeros_like(tokens[0])
 
 
-def readout_frames(length: int, window: int) -> np.ndarray:
-    """[10, 8]: clips at even steps through a video, and at even phases where it is only one window long."""
-    span, through = min(length, window), (np.arange(READOUT_CLIPS)[:, None] + 0.5) / READOUT_CLIPS
+def readout_frames(length: int, window: int, clips: int = READOUT_CLIPS) -> np.ndarray:
+    """[clip, 8]: at even steps through a video, and at even phases where it is only one window long."""
+    span, through = min(length, window), (np.arange(clips)[:, None] + 0.5) / clips
     starts = (through * (length - span + 1)).astype(np.int64)
-    return starts + spread_clips(np.full(READOUT_CLIPS, span), through)
+    return starts + spread_clips(np.full(clips, span), through)
 
 
 def token_blocks(videos: Iterable[np.ndarray], head: "Head | None") -> Blocks:
@@ -81,7 +81,7 @@ def cache_blocks(
 ) -> Blocks:
     """The blocks of cached videos, from view 0."""
     if head is not None:
-        head.check_fits(cache)
+        head.check_fits(cache.spec, cache.path)
     parts = [
         token_blocks((cache.tokens(video)[:, 0] for video in group), head)
         for group in _in_groups(video_ids, progress)

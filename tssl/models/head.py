@@ -1,7 +1,8 @@
 """A trained head as it is stored: `head.json` and `head.safetensors`."""
 
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,38 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from tssl.artefact import PathLike, differences, file_digest, read_manifest, write_manifest
+from tssl.artefact import PathLike, differences, file_digest, read_manifest, write_file, write_manifest
 from tssl.cache.reader import FeatureCache
+from tssl.cache.spec import CacheSpec
 from tssl.errors import TsslError
 from tssl.models.temporal import ModelFactory, TemporalModel
 from tssl.pretext.settings import TemporalSettings, temporal_settings
 
 WEIGHTS = "head.safetensors"
+
+
+def write_weights(path: Path, model: torch.nn.Module) -> str:
+    """Store a model's state, and return the file's digest."""
+    state = {name: value.detach().cpu().contiguous().clone() for name, value in model.state_dict().items()}
+    write_file(path, safetensors.torch.save(state))
+    return file_digest(path)
+
+
+def head_manifest(
+    asked: TemporalSettings, settings: TemporalSettings, spec: CacheSpec, data: Any, digests: Iterable[str]
+) -> dict[str, Any]:
+    """The manifest of a head that is about to train on the videos with these digests."""
+    return {
+        "asked": asdict(asked),
+        "settings": asdict(settings),
+        "model": None,
+        "loss": None,
+        "encoder": spec.encoder.name,
+        "tokens": spec.token_space(),
+        "data": data,
+        "weights": None,
+        "trained_on": sorted(set(digests)),
+    }
 
 
 @dataclass(frozen=True)
@@ -66,11 +92,11 @@ class Head:
         shutil.copyfile(self.path / WEIGHTS, folder / WEIGHTS)
         write_manifest(folder, "head", **self.manifest | {"trained_on": []})
 
-    def check_fits(self, cache: FeatureCache) -> None:
-        if found := differences(self.manifest["tokens"], cache.spec.token_space()):
+    def check_fits(self, spec: CacheSpec, name: object) -> None:
+        if found := differences(self.manifest["tokens"], spec.token_space()):
             raise TsslError(
-                f"{self.path} does not fit {cache.path}: it is for tokens of {self.manifest['encoder']} "
-                f"with {found}; extract with --like the head's cache, or train a head on this one"
+                f"{self.path} does not fit {name}: it is for tokens of {self.manifest['encoder']} "
+                f"with {found}; use the head's settings (`extract` has --like), or train another head"
             )
 
     def has_seen(self, cache: FeatureCache, video_ids: list[str]) -> np.ndarray:

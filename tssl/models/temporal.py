@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tssl import ranks
 from tssl.errors import SettingError
 from tssl.pretext.samplers import CLIP_FRAMES
 from tssl.pretext.settings import TemporalSettings
@@ -48,9 +49,7 @@ class TemporalTransformer(nn.Module):
     def __init__(self, dim: int, settings: TemporalSettings) -> None:
         super().__init__()
         width = settings.width
-        self.reduce = nn.Sequential(
-            ChannelDropout(settings.channel_dropout), nn.Linear(dim, width), nn.GELU()
-        )
+        self.reduce = nn.Sequential(nn.Linear(dim, width), nn.GELU())
         self.positions = nn.Embedding(CLIP_FRAMES, width)
         self.distances = Distances(width) if settings.distances else None
         self.layers = nn.Sequential(
@@ -82,14 +81,12 @@ class ChangeLayer(nn.Module):
 
     def __init__(self, dim: int, settings: TemporalSettings) -> None:
         super().__init__()
-        self.dropout = ChannelDropout(settings.channel_dropout)
         self.directions = nn.Parameter(torch.randn(dim, settings.change_width) / dim**0.5)
         frames = torch.eye(CLIP_FRAMES)
         self.register_buffer("pairs", torch.cat([frames[gap:] - frames[:-gap] for gap in (2, 4, 6)]), False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[clip, 8, dim] to [clip, change_width]: the mean response over 12 pairs of frames."""
-        tokens = self.dropout(tokens)
         scales = torch.rsqrt((self.pairs @ tokens).square().mean(-1, keepdim=True) + 1e-4)
         # Differences are taken after the wide product, which then has 8 rows a clip and not 12.
         return ((self.pairs * scales) @ (tokens @ self.directions)).sub_(0.5).relu_().mean(1)
@@ -104,10 +101,8 @@ class TemporalModel(nn.Module):
         self.register_buffer("whitening", torch.eye(dim) if settings.whiten else None)
         # Made first, so that its start does not depend on the transformer's size.
         self.change = ChangeLayer(dim, settings) if settings.change_width else None
-        if factory is None:
-            self.backbone: nn.Module = TemporalTransformer(dim, settings)
-        else:
-            self.backbone = nn.Sequential(ChannelDropout(settings.channel_dropout), factory(dim))
+        self.backbone = TemporalTransformer(dim, settings) if factory is None else factory(dim)
+        self.dropout = ChannelDropout(settings.channel_dropout)
         with torch.no_grad():
             shape = self.backbone.eval()(torch.zeros(2, CLIP_FRAMES, dim)).shape
         if len(shape) != 3 or shape[:2] != (2, CLIP_FRAMES):
@@ -130,9 +125,13 @@ class TemporalModel(nn.Module):
             tokens = tokens * torch.rsqrt(tokens.square().mean((1, 2), keepdim=True) + 1e-6)
         return tokens
 
+    def _through(self, part: nn.Module, prepared: Tensor) -> Tensor:
+        """In training, each rank computes its share of the clips."""
+        return ranks.shared(part, self.dropout(prepared)) if self.training else part(prepared)
+
     def forward(self, tokens: Tensor) -> Tensor:
         """[clip, 8, dim] frame tokens f to [clip, 8, width] outputs e."""
-        return self.backbone(self.prepare(tokens))
+        return self._through(self.backbone, self.prepare(tokens))
 
     def ofl_logits(self, outputs: Tensor) -> Tensor:
         """Eq. 1's linear layer: [clip, 8]."""
@@ -147,13 +146,15 @@ class TemporalModel(nn.Module):
         if self.change is None:
             return self.project(pool(self(tokens), "halves"))
         # Standardised over the batch, as it will be over the collection when it is read out.
-        return F.batch_norm(self.change(self.prepare(tokens)).float(), None, None, training=True)
+        return F.batch_norm(
+            self._through(self.change, self.prepare(tokens)).float(), None, None, training=True
+        )
 
     def read_out(self, tokens: Tensor) -> dict[str, Tensor]:
         """The blocks of the temporal feature, each [clip, its width]."""
         tokens = self.prepare(tokens)
-        blocks = {"order": pool(self.backbone(tokens), self.settings.pooling)}
-        return blocks if self.change is None else blocks | {"change": self.change(tokens)}
+        blocks = {"order": pool(self._through(self.backbone, tokens), self.settings.pooling)}
+        return blocks if self.change is None else blocks | {"change": self._through(self.change, tokens)}
 
 
 def pool(outputs: Tensor, pooling: str) -> Tensor:

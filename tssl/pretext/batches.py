@@ -48,12 +48,16 @@ def derive(settings: TemporalSettings, cache: FeatureCache, video_ids: Sequence[
     some = video_ids[:: -(-len(video_ids) // 200)]
     gaps = [np.median(np.diff(times)) for times in map(cache.timestamps, some) if len(times) > 1]
     fps = 1 / float(np.median(gaps)) if gaps else 1.0
+    return derive_for(settings, fps, cache.frame_counts[cache.positions(video_ids)])
+
+
+def derive_for(settings: TemporalSettings, fps: float, lengths: np.ndarray) -> TemporalSettings:
     stride = settings.stride or max(1, round(_STRIDE_SECONDS * fps))
     skips = settings.skips or (_PAPER_SKIPS if stride > 2 else (1, 2, 4))
     return replace(
         settings,
         stride=stride,
-        skips=samplers.fitting_skips(skips, cache.frame_counts[cache.positions(video_ids)]),
+        skips=samplers.fitting_skips(skips, lengths),
         window=settings.window or max(2 * samplers.CLIP_FRAMES, round(_WINDOW_SECONDS * fps)),
     )
 

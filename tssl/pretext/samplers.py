@@ -87,3 +87,8 @@ def tsp_clips(
 def spread_clips(lengths: np.ndarray, phases: np.ndarray) -> np.ndarray:
     """Ordered clips with one frame from each eighth of a stretch, `phases` (0 to 1) of the way through it."""
     return ((_STEPS + phases) * lengths[..., None] / CLIP_FRAMES).astype(np.int64)
+
+
+def epoch_clips(lengths: np.ndarray, window: int) -> int:
+    """An epoch draws a clip from each video, and from a long one a clip for every 16 windows."""
+    return int(np.maximum(1, lengths // (16 * window)).sum())

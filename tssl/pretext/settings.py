@@ -4,12 +4,13 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tssl.errors import SettingError, check_choice, check_range
+from tssl.optimisation import Optimisation
 from tssl.pretext.samplers import MAX_OUTLIERS
 from tssl.values import convert_fields
 
 
 @dataclass(frozen=True)
-class TemporalSettings:
+class TemporalSettings(Optimisation):
     """The defaults are the default preset. None means: derived from the cache."""
 
     # The head
@@ -48,42 +49,26 @@ class TemporalSettings:
     order_share: float = 0.2  # of the temporal feature, the transformer's; the change layer has the rest
     adapt_weight: bool = True  # scale temporal_weight by how much the collection's videos move
 
-    # Optimisation
-    steps: int | None = None  # None: `epochs`, within `step_range`
-    epochs: int = 60
-    step_range: tuple[int, ...] = (200, 20_000)
-    batch: int = 64
-    learning_rate: float = 2e-3
-    weight_decay: float = 0.05
-    schedule: str = "cosine"
-    keep: str = "best"  # by the loss on held-out videos
-    holdout: float = 0.1
-    seed: int = 0
-
     def __post_init__(self) -> None:
-        for name in ("width", "layers", "heads", "mlp_ratio", "min_distance", "epochs", "batch"):
+        super().__post_init__()
+        for name in ("width", "layers", "heads", "mlp_ratio", "min_distance"):
             check_range(name, getattr(self, name), 1, 2**16)
-        for name in ("ofl", "tsp", "contrast", "temporal_weight", "change_width", "weight_decay", "seed"):
+        for name in ("ofl", "tsp", "contrast", "temporal_weight", "change_width"):
             check_range(name, getattr(self, name), 0)
-        for name in ("dropout", "channel_dropout", "holdout"):
+        for name in ("dropout", "channel_dropout"):
             check_range(name, getattr(self, name), 0, 0.95)
-        for name, low in (("stride", 1), ("window", 1), ("steps", 0)):
+        for name in ("stride", "window"):
             if getattr(self, name) is not None:
-                check_range(name, getattr(self, name), low)
+                check_range(name, getattr(self, name), 1)
         for name in ("plain_share", "order_share"):
             check_range(name, getattr(self, name), 0, 1)
         check_range("temperature", self.temperature, 1e-3, 100)
-        check_range("learning_rate", self.learning_rate, 1e-9)
         check_range("max_distance", self.max_distance, self.min_distance + MAX_OUTLIERS - 1)
         check_choice("pooling", self.pooling, ("mean", "halves"))
-        check_choice("schedule", self.schedule, ("cosine", "plateau"))
-        check_choice("keep", self.keep, ("best", "last"))
         if self.width % self.heads:
             raise SettingError(f"width must be a multiple of heads; got {self.width} and {self.heads}")
         if len(self.outliers) != 2 or not 0 <= self.outliers[0] <= self.outliers[1] <= MAX_OUTLIERS:
             raise SettingError(f"outliers must be a lowest and a highest count, 0 to 4; got {self.outliers}")
-        if len(self.step_range) != 2 or not 0 <= self.step_range[0] <= self.step_range[1]:
-            raise SettingError(f"step_range must be a lowest and a highest count; got {self.step_range}")
         if self.skips is not None and (len(set(self.skips)) < max(2, len(self.skips)) or min(self.skips) < 1):
             raise SettingError(f"skips must be two or more different numbers from 1; got {self.skips}")
 

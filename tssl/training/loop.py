@@ -1,19 +1,22 @@
-"""The one training loop: mixed precision, schedules, validation, checkpoints and exact resuming."""
+"""The one training loop: mixed precision, accumulation, DDP, validation, checkpoints and exact resuming."""
 
-import io
 import json
 import math
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from tssl.artefact import write_file
+from tssl import ranks
+from tssl.artefact import new_file, write_file
 from tssl.errors import TsslError
 from tssl.hardware import has_bf16
+from tssl.optimisation import Optimisation
 from tssl.progress import Progress
 
 CHECKPOINT = "checkpoint.pt"
@@ -25,8 +28,8 @@ _PLATEAU_PATIENCE = 3  # validations without a new best, before the rate is halv
 class Task(Protocol):
     model: nn.Module
 
-    def loss(self, step: int) -> Tensor:
-        """The loss of this step's batch, which depends on the step and the seed alone."""
+    def loss(self, batch: int) -> Tensor:
+        """The loss of the batch with this number, which depends on that and the seed alone."""
 
     def measure(self) -> dict[str, dict[str, float]]:
         """Figures with a "loss" among them, under "train" and, if any videos are held out, "unseen"."""
@@ -34,14 +37,19 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Schedule:
+    settings: Optimisation
     steps: int
     warmup: int
     measure_every: int
-    learning_rate: float
-    weight_decay: float
-    decay: str  # "cosine", or "plateau" for halving on one
-    keep: str  # "last", or "best" by the loss on unseen videos
-    seed: int
+    encoder_rate: float = 1.0  # the share of the learning rate that `model.encoder` gets
+    # With this, the starting weights compete too, and training ends once a measured "cosine" is lower.
+    min_cosine: float | None = None
+
+    @classmethod
+    def of(cls, settings: Optimisation, epoch_clips: int, **options: Any) -> "Schedule":
+        steps, epoch = settings.total_steps(epoch_clips), settings.epoch_steps(epoch_clips)
+        every = max(25, epoch if settings.schedule == "plateau" else steps // 8)
+        return cls(settings, steps, steps // 16, every, **options)  # the paper warms up for 5 epochs of 80
 
 
 @dataclass
@@ -51,17 +59,25 @@ class _State:
     scale: float = 1.0  # what plateaus have left of the learning rate
     waited: int = 0
     best_loss: float = math.inf
-    best_step: int = 0
-    best_weights: dict[str, Tensor] | None = None
+    kept: int = 0  # the line of the history whose weights training ends with
+    kept_weights: dict[str, Tensor] | None = None
+    strayed: bool = False
 
 
 def _learning_rate(schedule: Schedule, state: _State) -> float:
+    rate = schedule.settings.learning_rate
     if state.step < schedule.warmup:
-        return schedule.learning_rate * (state.step + 1) / schedule.warmup
-    if schedule.decay == "plateau":
-        return schedule.learning_rate * state.scale
+        return rate * (state.step + 1) / schedule.warmup
+    if schedule.settings.schedule == "plateau":
+        return rate * state.scale
     through = (state.step - schedule.warmup) / max(1, schedule.steps - schedule.warmup)
-    return schedule.learning_rate * (1 + math.cos(math.pi * through)) / 2
+    return rate * (1 + math.cos(math.pi * through)) / 2
+
+
+def _changing(model: nn.Module) -> dict[str, Tensor]:
+    """The model's state without its frozen parameters, which may be most of it."""
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    return {name: value for name, value in model.state_dict().items() if name not in frozen}
 
 
 def _measure(task: Task, schedule: Schedule, state: _State) -> None:
@@ -70,38 +86,78 @@ def _measure(task: Task, schedule: Schedule, state: _State) -> None:
         figures = task.measure()
     task.model.train()
     state.history.append({"step": state.step, "learning_rate": _learning_rate(schedule, state), **figures})
-    loss = figures.get("unseen", figures["train"])["loss"]
-    if loss < state.best_loss:
-        state.best_loss, state.best_step, state.waited = loss, state.step, 0
-        if schedule.keep == "best":
-            state.best_weights = {name: value.clone() for name, value in task.model.state_dict().items()}
+    judged = figures.get("unseen", figures["train"])
+    if schedule.min_cosine is not None and state.step and not judged["cosine"] >= schedule.min_cosine:
+        state.strayed = True
+        return
+    if better := judged["loss"] < state.best_loss:
+        state.best_loss, state.waited = judged["loss"], 0
     elif state.step > schedule.warmup:
         state.waited += 1
         if state.waited >= _PLATEAU_PATIENCE:
             state.scale, state.waited = state.scale / 2, 0
-
-
-def make_optimiser(model: nn.Module, weight_decay: float) -> torch.optim.Optimizer:
-    """AdamW, which without decay is the paper's Adam. Biases and norms never decay."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, fused=True)
+    chooses = schedule.settings.keep == "best" and "unseen" in figures
+    if better or not chooses:
+        state.kept = len(state.history) - 1
+        if chooses or schedule.min_cosine is not None:
+            state.kept_weights = {k: v.to("cpu", copy=True) for k, v in _changing(task.model).items()}
 
 
 def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device))
 
 
-def take_step(task: Task, optimiser: torch.optim.Optimizer, step: int, device: torch.device) -> Tensor:
-    with autocast(device):
-        loss = task.loss(step)
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-    return loss.detach()
+class _Objective(nn.Module):
+    """A task's loss as a forward pass, which is what DDP wraps."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.model, self.loss = task.model, task.loss
+
+    def forward(self, batch: int) -> Tensor:
+        return self.loss(batch)
+
+
+class Stepper:
+    """Takes steps with AdamW, which without decay is the paper's Adam. Biases and norms never decay."""
+
+    def __init__(self, task: Task, schedule: Schedule, device: torch.device) -> None:
+        self.settings, self.device = schedule.settings, device
+        groups: dict[tuple[bool, bool], list[Tensor]] = {}
+        for name, parameter in task.model.to(device).train().named_parameters():
+            if parameter.requires_grad:
+                groups.setdefault((name.startswith("encoder."), parameter.ndim > 1), []).append(parameter)
+        self.optimiser = torch.optim.AdamW(
+            [
+                {
+                    "params": parameters,
+                    "share": schedule.encoder_rate if in_encoder else 1.0,
+                    "weight_decay": self.settings.weight_decay * decays,
+                }
+                for (in_encoder, decays), parameters in groups.items()
+            ],
+            fused=True,
+        )
+        self.objective: Any = _Objective(task)
+        if ranks.count() > 1:
+            self.objective = DistributedDataParallel(self.objective, find_unused_parameters=True)
+
+    def __call__(self, step: int, learning_rate: float) -> Tensor:
+        accumulate = self.settings.accumulate
+        losses: list[Tensor] = []
+        self.optimiser.zero_grad()
+        for batch in range(step * accumulate, (step + 1) * accumulate):
+            seed_torch(self.settings.seed * 1_000_003 + batch, self.device)  # so a resumed run is the same
+            waits = ranks.count() > 1 and len(losses) < accumulate - 1
+            with self.objective.no_sync() if waits else nullcontext():
+                with autocast(self.device):
+                    loss = self.objective(batch) / accumulate
+                loss.backward()
+            losses.append(loss.detach())
+        for group in self.optimiser.param_groups:
+            group["lr"] = learning_rate * group["share"]
+        self.optimiser.step()
+        return torch.stack(losses).sum()
 
 
 def _board(folder: Path, first_step: int) -> Any:
@@ -112,6 +168,25 @@ def _board(folder: Path, first_step: int) -> Any:
     return SummaryWriter(str(folder / "tensorboard"), purge_step=first_step or None)
 
 
+def _resume(checkpoint: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> _State:
+    try:
+        saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
+    except Exception:  # a cut or altered file fails in the zip reader or the unpickler, in many ways
+        raise TsslError(f"{checkpoint} is damaged; delete it to train from the start") from None
+    model.load_state_dict(model.state_dict() | saved["model"])
+    optimiser.load_state_dict(saved["optimiser"])
+    return _State(**saved["state"])
+
+
+def _check_finite(total: Tensor, model: nn.Module, step: int, checkpoint: Path) -> None:
+    if not all(value.isfinite().all() for value in (total, *_changing(model).values())):
+        kept = f"{checkpoint} is the last good state. " if checkpoint.exists() else ""
+        raise TsslError(
+            f"the loss stopped being finite by step {step}. {kept}"
+            f"Train {checkpoint.parent} again with a lower learning_rate and --overwrite"
+        )
+
+
 def train(
     task: Task, schedule: Schedule, folder: Path, device: torch.device, progress: Progress, tensorboard: bool
 ) -> dict[str, Any]:
@@ -119,69 +194,59 @@ def train(
 
     Returns the line of the metrics file that belongs to the weights that were kept.
     """
-    model, checkpoint = task.model.to(device).train(), folder / CHECKPOINT
-    optimiser = make_optimiser(model, schedule.weight_decay)
-    state = _State(0, [])
+    take_step, model, checkpoint = Stepper(task, schedule, device), task.model, folder / CHECKPOINT
+    state, writes = _State(0, []), ranks.rank() == 0
     if checkpoint.exists():
-        try:
-            saved = torch.load(checkpoint, map_location=device, weights_only=True)
-        except Exception:  # a cut or altered file fails in the zip reader or the unpickler, in many ways
-            raise TsslError(f"{checkpoint} is damaged; delete it to train from the start") from None
-        model.load_state_dict(saved["model"])
-        optimiser.load_state_dict(saved["optimiser"])
-        state = _State(**saved["state"])
+        state = _resume(checkpoint, model, take_step.optimiser)
         progress.note(f"Resuming from step {state.step:,}.")
-    board = _board(folder, state.step and state.step + 1) if tensorboard else None
+    board = _board(folder, state.step and state.step + 1) if tensorboard and writes else None
 
     def record() -> None:
         _measure(task, schedule, state)
-        write_file(folder / METRICS, "".join(json.dumps(line) + "\n" for line in state.history).encode())
+        if writes:
+            write_file(folder / METRICS, "".join(json.dumps(line) + "\n" for line in state.history).encode())
         if board:
             for side in ("train", "unseen"):
                 for name, value in state.history[-1].get(side, {}).items():
                     board.add_scalar(f"{name}/{side}", value, state.step)
 
-    def save() -> None:
-        buffer = io.BytesIO()
-        torch.save(
-            {"model": model.state_dict(), "optimiser": optimiser.state_dict(), "state": vars(state)}, buffer
-        )
-        write_file(checkpoint, buffer.getvalue())
+    def save() -> float:
+        """Returns when to save next. A large model waits longer, so that saving takes a tenth at most."""
+        started, optimiser = time.monotonic(), take_step.optimiser.state_dict()
+        with new_file(checkpoint) as path, path.open("wb") as file:
+            torch.save({"model": _changing(model), "optimiser": optimiser, "state": vars(state)}, file)
+        return time.monotonic() + max(CHECKPOINT_SECONDS, 10 * (time.monotonic() - started - 1))
 
-    progress.start("Training", "steps", schedule.steps, state.step)
-    saved_at, total = time.monotonic(), torch.zeros((), device=device)
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            while state.step < schedule.steps:
-                for group in optimiser.param_groups:
-                    group["lr"] = _learning_rate(schedule, state)
-                seed_torch(schedule.seed * 1_000_003 + state.step, device)  # so a resumed run is the same
-                total += take_step(task, optimiser, state.step, device)
+            if not state.history and (schedule.min_cosine is not None or not schedule.steps):
+                record()
+            progress.start("Training", "steps", schedule.steps, state.step)
+            save_at, total = time.monotonic() + CHECKPOINT_SECONDS, torch.zeros((), device=device)
+            while state.step < schedule.steps and not state.strayed:
+                total += take_step(state.step, _learning_rate(schedule, state))
                 state.step += 1
                 measures = state.step % schedule.measure_every == 0 or state.step == schedule.steps
-                saves = time.monotonic() - saved_at > CHECKPOINT_SECONDS
-                if (measures or saves) and not total.isfinite():  # not every step: it would stall a GPU
-                    raise TsslError(
-                        f"the loss stopped being finite by step {state.step}; "
-                        f"train {folder} again with a lower learning_rate and --overwrite"
-                    )
+                saves = writes and time.monotonic() > save_at
+                if measures or saves:  # not every step: it would stall a GPU
+                    _check_finite(total, model, state.step, checkpoint)
                 if measures:
                     record()
                 if saves:
-                    save()
-                    saved_at = time.monotonic()
+                    save_at = save()
                 progress.update(state.step, schedule.steps)
-            if not state.history:
-                record()
     finally:
         progress.finish()
         if board:
             board.close()
-    model.eval()
-    if state.best_weights is None or "unseen" not in state.history[-1]:
-        return state.history[-1]
-    model.load_state_dict(state.best_weights)
-    return next(line for line in state.history if line["step"] == state.best_step)
+    kept = state.history[state.kept]
+    if state.strayed:
+        progress.note(
+            f"By step {state.step:,} the tokens had moved further than min_cosine {schedule.min_cosine} "
+            f"allows, so training ended with the weights of step {kept['step']:,}."
+        )
+    model.eval().load_state_dict(model.state_dict() | (state.kept_weights or {}))
+    return kept
 
 
 def seed_torch(seed: int, device: torch.device) -> None:

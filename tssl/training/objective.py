@@ -15,6 +15,7 @@ from tssl.pretext.batches import Batch
 # A further term of the objective. The model maps `clips.tokens` to [clip, 8, width].
 Loss = Callable[[TemporalModel, Batch], Tensor]
 
+PRETEXT_SCORES = ("ofl_ap", "ofl_chance", "tsp_top1", "tsp_chance")
 PROTOCOL_CLIPS = 2048
 _CLIPS_AT_ONCE = 512
 
@@ -48,6 +49,16 @@ def loss_terms(model: TemporalModel, batch: Batch, extra: Loss | None = None) ->
     return terms | {"loss": torch.stack(weighted).sum() if weighted else torch.zeros(())}
 
 
+def ofl_scores(logits: np.ndarray, replaced: np.ndarray) -> dict[str, float]:
+    precision = average_precision_score(replaced.ravel(), logits.ravel()) if replaced.any() else 0
+    return {"ofl_ap": 100 * float(precision), "ofl_chance": 100 * float(replaced.mean())}
+
+
+def tsp_scores(logits: np.ndarray, classes: np.ndarray) -> dict[str, float]:
+    right, commonest = (logits.argmax(-1) == classes).mean(), np.bincount(classes.ravel()).max()
+    return {"tsp_top1": 100 * float(right), "tsp_chance": 100 * float(commonest / classes.size)}
+
+
 @torch.no_grad()
 def pretext_scores(
     model: TemporalModel, cache: FeatureCache, video_ids: Sequence[str], clips: int = PROTOCOL_CLIPS
@@ -69,16 +80,11 @@ def pretext_scores(
         shares = torch.from_numpy(tokens).split(_CLIPS_AT_ONCE)
         return torch.cat([read(model(share.to(device).float())) for share in shares]).float().cpu().numpy()
 
-    scores: dict[str, float | None] = dict.fromkeys(("ofl_ap", "ofl_chance", "tsp_top1", "tsp_chance"))
+    scores: dict[str, float | None] = dict.fromkeys(PRETEXT_SCORES)
     if len(videos := draw(samplers.MIN_OFL_LENGTH)):
         frames, replaced = samplers.ofl_clips(rng, cache.frame_counts[videos])
-        logits = predict(videos, frames, model.ofl_logits)
-        scores["ofl_ap"] = 100 * float(average_precision_score(replaced.ravel(), logits.ravel()))
-        scores["ofl_chance"] = 100 * float(replaced.mean())
+        scores |= ofl_scores(predict(videos, frames, model.ofl_logits), replaced)
     if len(videos := draw(samplers.tsp_min_length(skips))):
         frames, classes = samplers.tsp_clips(rng, cache.frame_counts[videos], skips)
-        scores["tsp_top1"] = 100 * float(
-            (predict(videos, frames, model.tsp_logits).argmax(-1) == classes).mean()
-        )
-        scores["tsp_chance"] = 100 * float(np.bincount(classes.ravel()).max() / classes.size)
+        scores |= tsp_scores(predict(videos, frames, model.tsp_logits), classes)
     return scores

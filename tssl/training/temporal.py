@@ -1,43 +1,31 @@
 """`tssl pretrain-temporal`: stage two. It reads cached tokens, and never a label or the encoder."""
 
-import math
-import shutil
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from tssl.artefact import (
-    PathLike,
-    differences,
-    existing_manifest,
-    file_digest,
-    new_folder,
-    write_file,
-    write_manifest,
-)
+from tssl import ranks
+from tssl.artefact import PathLike, differences, read_manifest, write_manifest
 from tssl.cache.reader import FeatureCache
-from tssl.datasets.folds import group_folds
-from tssl.datasets.table import Row, match_rows
+from tssl.datasets.folds import hold_out
+from tssl.datasets.table import Row, train_rows
 from tssl.errors import SettingError, TsslError
-from tssl.hardware import pick_device
-from tssl.models.head import WEIGHTS, Head
+from tssl.models.head import WEIGHTS, Head, head_manifest, write_weights
 from tssl.models.temporal import ModelFactory, TemporalModel
 from tssl.pretext import samplers
 from tssl.pretext.batches import ClipBatches, derive
 from tssl.pretext.settings import READOUT_FIELDS, TemporalSettings, temporal_settings
 from tssl.pretext.whitening import jitter_whitening
 from tssl.progress import SILENT, Progress
+from tssl.training.folder import begin, status_of
 from tssl.training.identity import code_name
-from tssl.training.loop import CHECKPOINT, METRICS, Schedule, seed_torch, train
+from tssl.training.loop import CHECKPOINT, Schedule, seed_torch, train
 from tssl.training.objective import Loss, loss_terms, pretext_scores
 
-MAX_HELD_OUT = 500
 _MEASURED_CLIPS = 128
 
 
@@ -62,8 +50,8 @@ class TemporalTask:
             side: batches(fixed, ids, tasks=self.batches.tasks).batch(0) for side, ids in videos.items()
         }
 
-    def loss(self, step: int) -> Tensor:
-        return loss_terms(self.network, self.batches.batch(step), self.extra)["loss"]
+    def loss(self, batch: int) -> Tensor:
+        return loss_terms(self.network, self.batches.batch(batch), self.extra)["loss"]
 
     def measure(self) -> dict[str, dict[str, float]]:
         figures = {}
@@ -81,38 +69,7 @@ def training_rows(cache: FeatureCache, dataset: PathLike | None, progress: Progr
         raise TsslError(f"{cache.path} holds no videos; run `tssl extract` first")
     if dataset is None:
         return [Row(video, group=cache.digest(video)) for video in cache.video_ids]  # copies stay together
-    rows = [row for row in match_rows(dataset, cache.video_ids, progress) if row.split in ("train", "")]
-    if not rows:
-        raise TsslError(f"{dataset} has no train row with a video in {cache.path}; check its split column")
-    return rows
-
-
-def _hold_out(rows: list[Row], share: float) -> dict[str, list[str]]:
-    """Whole groups to measure on, the same for every seed. Too few groups leave none."""
-    ids, groups = np.array([row.video for row in rows]), [row.group for row in rows]
-    if not share or len(set(groups)) < 3:
-        return {"train": ids.tolist()}
-    folds = group_folds(groups, max(2, round(1 / share), len(rows) // MAX_HELD_OUT))
-    held = folds[-1] if folds[-1].mean() <= 2 * share else min(folds, key=np.sum)  # groups may be lopsided
-    return {"train": ids[~held].tolist(), "unseen": ids[held].tolist()}
-
-
-def _schedule(settings: TemporalSettings, lengths: np.ndarray) -> Schedule:
-    # An epoch draws a clip from each video, and from a long one a clip for every 16 windows.
-    clips = np.maximum(1, lengths // (16 * (settings.window or 1))).sum()
-    epoch = math.ceil(clips / settings.batch)
-    fewest, most = settings.step_range
-    steps = min(max(settings.epochs * epoch, fewest), most) if settings.steps is None else settings.steps
-    return Schedule(
-        steps=steps,
-        warmup=steps // 16,  # the paper's 5 epochs of 80
-        measure_every=max(25, epoch if settings.schedule == "plateau" else steps // 8),
-        learning_rate=settings.learning_rate,
-        weight_decay=settings.weight_decay,
-        decay=settings.schedule,
-        keep=settings.keep,
-        seed=settings.seed,
-    )
+    return train_rows(dataset, cache.video_ids, progress)
 
 
 def _explain(task: TemporalTask, asked: TemporalSettings, progress: Progress) -> None:
@@ -129,13 +86,6 @@ def _explain(task: TemporalTask, asked: TemporalSettings, progress: Progress) ->
             progress.note(
                 f"{short:,} of {total:,} videos have under {frames} frames and give no {name.upper()} clip."
             )
-
-
-def _conflict(stored: dict[str, Any], wanted: dict[str, Any]) -> str:
-    """How a stored run's settings differ from the wanted ones, leaving aside the read-out."""
-    asked = {key: value for key, value in wanted["asked"].items() if key not in READOUT_FIELDS}
-    code = {key: wanted[key] for key in ("model", "loss")}
-    return differences(stored | stored["asked"], asked | code)
 
 
 def train_head(
@@ -156,41 +106,22 @@ def train_head(
 
     With `follow_data`, a head that differs only in its videos is replaced without `overwrite`.
     """
-    videos = _hold_out(rows, asked.holdout)
-    settings, where = derive(asked, cache, videos["train"]), pick_device(device)
-    manifest = {
-        "asked": asdict(asked),
-        "settings": asdict(settings),
-        "model": code_name(model),
-        "loss": code_name(loss),
-        "encoder": cache.spec.encoder.name,
-        "tokens": cache.spec.token_space(),
-        "data": [cache.fingerprint(ids) for ids in videos.values()],
-        "weights": None,
-        "trained_on": sorted({cache.digest(video) for video in videos["train"]}),
-    }
-    stored = existing_manifest(out, "head")
-    if (
-        stored
-        and not stored["weights"]
-        and not _conflict(stored, manifest)
-        and stored["data"] == manifest["data"]
-    ):
-        overwrite = False  # this very run, interrupted
-    if stored and not overwrite:
-        way_out = "choose a new folder, or replace it with --overwrite"
-        if found := _conflict(stored, manifest):
-            raise TsslError(f"{out} was trained with {found}; {way_out}")
-        if stored["data"] != manifest["data"]:
-            if not follow_data:
-                raise TsslError(f"{out} was trained on other videos or tokens; {way_out}")
-            progress.note("The training videos have changed, so the head is trained again.")
-            overwrite = True
-        elif stored["weights"]:
-            if differences(stored["asked"], asdict(asked)):  # only the read-out
-                write_manifest(out, "head", **stored | {key: manifest[key] for key in ("asked", "settings")})
-            progress.note(f"{out} is already trained.")
-            return Head.load(out, model, where)
+    videos = hold_out(rows, asked.holdout)
+    settings, where = derive(asked, cache, videos["train"]), ranks.join(device)
+    code = {"model": code_name(model), "loss": code_name(loss)}
+    data = [cache.fingerprint(ids) for ids in videos.values()]
+    manifest = head_manifest(asked, settings, cache.spec, data, map(cache.digest, videos["train"])) | code
+    decides = {key: value for key, value in asdict(asked).items() if key not in READOUT_FIELDS} | code
+    status = status_of(out, "head", decides, data, overwrite, follow_data)
+    if status == "outdated":
+        progress.note("The training videos have changed, so the head is trained again.")
+    if status == "finished":
+        stored = read_manifest(out, "head")
+        if differences(stored["asked"], asdict(asked)):  # only the read-out
+            stored |= {key: manifest[key] for key in ("asked", "settings")}
+            ranks.on_first(lambda: write_manifest(out, "head", **stored))
+        progress.note(f"{out} is already trained.")
+        return Head.load(out, model, where)
 
     with torch.random.fork_rng([]):
         seed_torch(settings.seed, torch.device("cpu"))
@@ -198,7 +129,8 @@ def train_head(
     if network.whitening is not None:
         network.whitening.copy_(torch.from_numpy(jitter_whitening(cache, videos["train"])))
     task = TemporalTask(network, cache, videos, loss, where)
-    schedule = _schedule(settings, cache.frame_counts[cache.positions(videos["train"])])
+    lengths = cache.frame_counts[cache.positions(videos["train"])]
+    schedule = Schedule.of(settings, samplers.epoch_clips(lengths, task.batches.window))
     if schedule.steps and not (settings.ofl or settings.tsp or settings.contrast or loss):
         raise SettingError("ofl, tsp and contrast are all 0; give one a weight, or set steps to 0")
     if schedule.steps and not task.batches.tasks:
@@ -208,25 +140,22 @@ def train_head(
         )
     _explain(task, asked, progress)
 
-    if stored is None:
-        with new_folder(out) as folder:
-            write_manifest(folder, "head", **manifest)
-    elif overwrite:
-        for name in (CHECKPOINT, METRICS):
-            (out / name).unlink(missing_ok=True)
-        shutil.rmtree(out / "tensorboard", ignore_errors=True)
-        write_manifest(out, "head", **manifest)
+    begin(out, "head", manifest, status)
     kept = train(task, schedule, out, where, progress, tensorboard)
     pretext = {
         side: {"videos": len(ids), **pretext_scores(network, cache, ids)} for side, ids in videos.items()
     }
-    weights = {
-        name: value.detach().cpu().contiguous().clone() for name, value in network.state_dict().items()
-    }
-    write_file(out / WEIGHTS, safetensors.torch.save(weights))
-    finished = {"weights": file_digest(out / WEIGHTS), "step": kept["step"], "pretext": pretext}
-    write_manifest(out, "head", **manifest | finished)
-    (out / CHECKPOINT).unlink(missing_ok=True)
+
+    def finish() -> None:
+        finished = {
+            "weights": write_weights(out / WEIGHTS, network),
+            "step": kept["step"],
+            "pretext": pretext,
+        }
+        write_manifest(out, "head", **manifest | finished)
+        (out / CHECKPOINT).unlink(missing_ok=True)
+
+    ranks.on_first(finish)
     return Head.load(out, model, where)
 
 

@@ -47,7 +47,7 @@ def _pictures(path: Path) -> Iterator[np.ndarray]:
 def decode(path: Path) -> Iterator[LazyFrame]:
     with pyav_decoder.open_stream(path) as (container, stream):
         fps, wider = pyav_decoder.frame_rate(stream), stretch(stream.sample_aspect_ratio)
-        unit, stored_width = float(stream.time_base or 0), stream.width
+        unit, stored_width = float(stream.time_base or 0), stream.cctx.width
         shown = (packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard)
         stamps = iter(sorted(pts * unit for pts in shown if pts is not None))
 

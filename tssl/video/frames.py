@@ -4,8 +4,7 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import TypeVar
+from typing import SupportsFloat, TypeVar
 
 import numpy as np
 
@@ -25,7 +24,7 @@ class Frame:
 LazyFrame = tuple[float, Callable[[], np.ndarray]]
 
 
-def stretch(pixel_aspect: Fraction | None) -> float:
+def stretch(pixel_aspect: SupportsFloat | None) -> float:
     """How much wider a stream must be to have square pixels."""
     ratio = float(pixel_aspect or 1)
     return ratio if abs(ratio - 1) > 0.01 else 1.0  # re-encoding leaves ratios such as 2048:2043

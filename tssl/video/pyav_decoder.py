@@ -23,14 +23,14 @@ def open_stream(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         # FFmpeg gets an open file and no protocol, so a playlist cannot make it open anything else.
         with (
             path.open("rb") as file,
-            av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container,
+            av.open(file, "r", options={"protocol_whitelist": "none"}) as container,
         ):
             cover = av.stream.Disposition.attached_pic
             streams = [s for s in container.streams.video if not s.disposition & cover]
             if not streams:
                 holds = "audio only" if container.streams.audio else "no video stream"
                 raise VideoError(path, f"the file has {holds}; remove it from the collection")
-            if streams[0].codec_context is None:
+            if streams[0].cctx is None:
                 raise VideoError(path, "FFmpeg has no decoder for its codec; re-encode it")
             yield container, streams[0]
     except av.FFmpegError as error:
@@ -64,8 +64,8 @@ def decode(path: Path, threads: int, position: float = 0.0) -> Iterator[LazyFram
         return np.rot90(rgb.to_ndarray(), turns)
 
     with open_stream(path) as (container, stream):
-        stream.thread_type = "AUTO"
-        stream.thread_count = threads
+        stream.cctx.thread_type = "AUTO"
+        stream.cctx.thread_count = threads
         if position and container.duration:
             container.seek((container.start_time or 0) + int(position * container.duration))
         shape = None

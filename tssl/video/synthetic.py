@@ -17,10 +17,10 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: int = 25, preset:
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", fps, options={"crf": "20", "preset": preset})
-        stream.thread_count = 1  # the same bytes on any machine
+        stream.cctx.thread_count = 1  # the same bytes on any machine
         for index, pixels in enumerate(frames):
             if index == 0:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.cctx.height, stream.cctx.width = pixels.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")))
         container.mux(stream.encode())
 

@@ -1,0 +1,1 @@
+"""Training that changes the encoder: stage one, joint training and fine-tuning."""
