@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -25,7 +25,6 @@ import tssl
 from tssl import hardware
 from tssl.cache.embedder import stored_engine
 from tssl.encoder.engine import Engine
-from tssl.encoder.openvino_engine import OpenVinoEngine
 from tssl.progress import SILENT
 from tssl.video.sources import Source, find_videos
 from tssl.video.synthetic import write_video
@@ -77,7 +76,12 @@ def rate(result: Any) -> float:
     return result.crops / result.seconds
 
 
-def engine_rate(engine: Engine, count: int = 128) -> float:
+def rate_like(like: Path, sources: list[Source], turn: int) -> float:
+    renamed = [Source(f"again/{source.id}", source.path) for source in sources]  # so that nothing is copied
+    return rate(as_long_job(renamed, like.with_name(f"{like.name}{turn}"), like=like))
+
+
+def engine_rate(engine: Engine, count: int = 400) -> float:
     crops = torch.randint(256, (count, 224, 224, 3), dtype=torch.uint8)
     engine.embed_all(crops[:8])
     return count / seconds(lambda: engine.embed_all(crops))
@@ -88,24 +92,29 @@ def throughput(arguments: Namespace, scratch: Path) -> None:
     sources = spread(arguments.videos, arguments.clips)
     usual_loop(sources[0].path, scratch, 8, limit=8)
     batch = max((1, 4, 8, 32), key=lambda size: loop_rate(sources[:1], scratch, batch=size))
-    started = time.perf_counter()
-    expected = np.concatenate([usual_loop(source.path, scratch, batch) for source in sources])
-    usual = len(expected) / (time.perf_counter() - started)
-    report(f"usual loop, fp32, its best batch ({batch})", f"{usual:.1f}")
     native = hardware.has_bf16(torch.device("cpu"))
-    half = loop_rate(
-        sources if native else sources[:1], scratch, batch=batch, bf16=True, limit=None if native else 4
-    )
-    report("usual loop, bf16 autocast" + ("" if native else " (emulated here)"), f"{half:.1f}")
-    for precision in ("auto", "fp32", "int8", *["bf16"] * native):
-        result = as_long_job(sources, scratch / precision, views=1, fit="crop", precision=precision)
-        tokens = np.concatenate([result.cache.tokens(source.id)[:, 0] for source in sources])
+    expected = np.concatenate([usual_loop(source.path, scratch, batch) for source in sources])
+    contenders: dict[str, Callable[[int], float]] = {
+        f"usual loop, fp32, its best batch ({batch})": lambda _: loop_rate(
+            sources[::4], scratch, batch=batch
+        ),
+        "usual loop, bf16 autocast": lambda _: loop_rate(
+            sources[::4], scratch, batch=batch, bf16=True, limit=None if native else 1
+        ),
+    }
+    for precision in ("auto", "fp32", *["bf16"] * native):
+        cache = as_long_job(sources, scratch / precision, views=1, fit="crop", precision=precision).cache
+        tokens = np.concatenate([cache.tokens(source.id)[:, 0] for source in sources])
         cosine = torch.cosine_similarity(torch.tensor(tokens).float(), torch.tensor(expected))
-        report(
-            f"tssl {precision} ({result.cache.spec.settings.precision})",
-            f"{rate(result):.1f}: {rate(result) / usual:.2f}x fp32, {rate(result) / half:.1f}x bf16; "
-            f"cosine mean {cosine.mean():.4f}, lowest {cosine.min():.4f}",
-        )
+        name = f"tssl {precision} ({cache.spec.settings.precision})"
+        report(name, f"cosine mean {cosine.mean():.4f}, lowest {cosine.min():.4f}")
+        contenders[name] = partial(rate_like, cache.path, sources if precision == "auto" else sources[::2])
+    # In turns, so that a machine whose speed wanders treats all alike.
+    rates = np.array([[measure(turn) for measure in contenders.values()] for turn in range(3)])
+    for name, own in zip(contenders, rates.T, strict=True):
+        fp32, bf16 = np.median(own[:, None] / rates[:, :2], axis=0)
+        spread_text = f"{np.median(own):.1f} ({own.min():.1f} to {own.max():.1f})"
+        report(name, f"{spread_text}: {fp32:.2f}x fp32, {bf16:.2f}x bf16")
     weights = torch.randn(2048, 2048)
     peak = 2 * 2048**3 / seconds(lambda: weights.numpy() @ weights.numpy(), 5, warm=True) / 1e9
     report("for scale: a large fp32 matrix product", f"{peak:.0f} GFLOP/s; a crop is 8.6 GFLOP")
@@ -114,18 +123,18 @@ def throughput(arguments: Namespace, scratch: Path) -> None:
 def overhead(arguments: Namespace, scratch: Path) -> None:
     """crops per second as a share of the engine's own rate, with 2 views"""
     first = as_long_job(spread(arguments.videos, 8), scratch / "first", frame_step=16).cache
-    own = engine_rate(stored_engine(first.spec, first.path, LONG_JOB, torch.device("cpu"), SILENT))
-    report("the engine alone", f"{own:.1f}")
+    engine = stored_engine(first.spec, first.path, LONG_JOB, torch.device("cpu"), SILENT)
     inputs = {
-        "200 short clips, every 16th frame": (spread(arguments.videos, 200), 16),
-        "1080p": (find_videos(arguments.large), 1),
+        "200 short clips": (spread(arguments.videos, 200), 1),
+        "the same, cut to 1 to 3 frames each": (spread(arguments.videos, 200), 16),
+        "1080p": ([Source(str(copy), arguments.large) for copy in range(6)], 1),
     }
     for number, (name, (sources, step)) in enumerate(inputs.items()):
         options = {"frame_step": step, "precision": first.spec.settings.precision}
-        real = rate(as_long_job(sources, scratch / f"real{number}", **options))
-        with mock.patch.object(OpenVinoEngine, "embed", lambda _, crops: np.ones((len(crops), first.dim))):
-            free = rate(as_long_job(sources, scratch / f"free{number}", **options))
-        report(name, f"{real:.1f}: {real / own:.0%}; {free:.0f} with an engine that takes no time")
+        before = engine_rate(engine)
+        real = rate(as_long_job(sources, scratch / str(number), **options))
+        own = (before + engine_rate(engine)) / 2
+        report(name, f"{real:.1f}: {real / own:.0%} of {own:.1f}")
 
 
 def startup(arguments: Namespace, scratch: Path) -> None:
@@ -201,5 +210,5 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("videos", type=Path)
     options.add_argument("--large", type=Path, required=True)
-    options.add_argument("--clips", type=int, default=8, help="how many clips the throughput is timed on")
+    options.add_argument("--clips", type=int, default=16, help="how many clips the throughput is timed on")
     run_parts(options.parse_args(), throughput, overhead, startup, memory, gpu)

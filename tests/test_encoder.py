@@ -88,8 +88,8 @@ def test_fidelity_sees_lost_change_that_the_plain_cosine_misses():
 @pytest.mark.parametrize(
     ("bf16", "int8", "crops", "expected"),
     [
-        (True, True, 10**6, ["fp32", "bf16", "int8"]),
-        (True, True, 1000, ["fp32", "bf16"]),
+        (True, True, 10**6, ["bf16", "int8"]),
+        (True, True, 1000, ["bf16"]),
         (True, True, 50, ["fp32"]),
         (False, True, 10**6, ["fp32", "int8"]),
         (False, False, 10**6, ["fp32"]),
@@ -123,6 +123,23 @@ def test_auto_takes_the_fastest_faithful_engine(encoder, monkeypatch, int8_noise
         model, 32, "auto", CPU, 10**6, None, lambda: [random_crops(8)], Notes()
     )
     assert (engine.precision, len(trials)) == (expected, 3)
+
+
+def test_auto_falls_back_to_fp32_when_nothing_is_faithful(encoder, monkeypatch):
+    monkeypatch.setattr(choice, "_precisions", lambda *_: ["bf16"])
+    monkeypatch.setattr(choice, "MIN_COSINE", 2)
+    engine, trials = choice.choose_engine(
+        load_encoder(encoder), 32, "auto", CPU, 10**6, None, lambda: [random_crops(8)], Notes()
+    )
+    assert (engine.precision, len(trials)) == ("fp32", 1)
+
+
+def test_int8_spares_the_pixels_and_the_cls_row_whatever_the_batch(encoder):
+    graph, crops = openvino_engine.convert(load_encoder(encoder), 32), random_crops(7)
+    spared = [name.split("/")[0].partition(".model.")[2] for name in openvino_engine._kept_exact(graph)]
+    assert spared == ["patch_embed.proj", "blocks.1.attn.proj", "blocks.1.mlp.fc1", "blocks.1.mlp.fc2"]
+    engine = openvino_engine.OpenVinoEngine(openvino_engine.quantise(graph, crops), "int8")
+    np.testing.assert_array_equal(engine.embed(crops), [engine.embed(crop[None])[0] for crop in crops])
 
 
 def test_int8_travels_with_the_cache_and_the_index(tmp_path, clips):

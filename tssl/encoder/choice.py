@@ -93,7 +93,7 @@ def _precisions(precision: str, device: torch.device, crops: int) -> list[str]:
     if device.type != "cpu" or crops < MIN_CROPS_TO_CONVERT:
         return ["fp32"]
     int8 = hardware.has_int8() and crops >= MIN_CROPS_TO_CALIBRATE
-    return ["fp32", *["bf16"] * hardware.has_bf16(device), *["int8"] * int8]
+    return ["bf16" if hardware.has_bf16(device) else "fp32", *["int8"] * int8]
 
 
 def _engines(
@@ -134,9 +134,8 @@ def choose_engine(
     progress.note(f"Checking {', '.join(precisions)} against PyTorch fp32 on your frames.")
     clips = held_out()
     frames = torch.cat(clips)
-    reference = TorchEngine(encoder, "fp32", device)
-    expected = reference.embed_all(frames)
-    best: Engine = reference
+    expected = TorchEngine(encoder, "fp32", device).embed_all(frames)
+    best: Engine | None = None
     trials, best_rate = [], 0.0
     try:
         for engine in _engines(encoder, size, precisions, device, calibration):
@@ -154,5 +153,5 @@ def choose_engine(
     except TsslError as error:
         if precision != "auto":
             raise
-        progress.note(f"Going on with {best}: {error}.")
-    return best, trials
+        progress.note(f"Going on with {best or 'fp32'}: {error}.")
+    return best or float_engine(encoder, size, "fp32", device, crops), trials

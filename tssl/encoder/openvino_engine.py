@@ -20,7 +20,9 @@ from torch import Tensor, nn
 
 from tssl.encoder.engine import Engine
 from tssl.errors import TsslError
-from tssl.hardware import has_int8
+from tssl.hardware import has_bf16, has_int8
+
+_BATCH_PIXELS = 4 * 224 * 224
 
 
 @contextlib.contextmanager
@@ -34,13 +36,37 @@ def _attempt(action: str) -> Iterator[None]:
         ) from None
 
 
-def convert(encoder: nn.Module, size: int) -> ov.Model:
-    """The encoder as a graph for one crop at a time, which keeps its activations in the core's cache."""
-    example = torch.zeros(1, size, size, 3, dtype=torch.uint8)
+def convert(encoder: nn.Module, size: int | tuple[int, int]) -> ov.Model:
+    """The encoder as a graph for a fixed, small batch, whose activations stay in the core's cache."""
+    height, width = (size, size) if isinstance(size, int) else size
+    example = torch.zeros(
+        min(4, max(1, _BATCH_PIXELS // (height * width))), height, width, 3, dtype=torch.uint8
+    )
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for a CUDA compiler
     with _attempt("convert"), warnings.catch_warnings(action="ignore"), torch.no_grad():
         traced = torch.jit.trace(encoder, example, check_trace=False)
         return ov.convert_model(traced, example_input=example, input=[(example.shape, ov.Type.u8)])
+
+
+def _batches(graph: ov.Model, crops: Tensor) -> list[np.ndarray]:
+    """Batches of the graph's size. The last is filled up with copies."""
+    size = graph.input().shape[0]
+    batches = np.split(crops.contiguous().numpy(), range(size, len(crops), size))
+    return [*batches[:-1], np.resize(batches[-1], (size, *crops.shape[1:]))]
+
+
+def _kept_exact(graph: ov.Model) -> list[str]:
+    """The layer that reads the pixels, and those that see one row for each crop.
+
+    They are 2% of a ViT's work, and would give three quarters of its int8 error.
+    """
+    layers = [op for op in graph.get_ordered_ops() if op.get_type_name() in ("Convolution", "MatMul")]
+    shapes = [op.get_output_partial_shape(0) for op in layers]
+    return [
+        op.get_friendly_name()
+        for op, shape in zip(layers, shapes, strict=True)
+        if op is layers[0] or (len(shape) == 3 and shape[1] == 1)
+    ]
 
 
 def quantise(graph: ov.Model, crops: Tensor) -> ov.Model:
@@ -49,19 +75,30 @@ def quantise(graph: ov.Model, crops: Tensor) -> ov.Model:
 
     nncf.set_log_level(logging.ERROR)
     attends = any(op.get_type_name() in ("ScaledDotProductAttention", "Softmax") for op in graph.get_ops())
+    batches = _batches(graph, crops)
     with _attempt("quantise"), contextlib.redirect_stdout(io.StringIO()):  # its bars have no switch
-        return nncf.quantize(
+        quantised = nncf.quantize(
             graph.clone(),
-            nncf.Dataset(list(crops.numpy()[:, None])),
-            subset_size=len(crops),
+            nncf.Dataset(batches),
+            subset_size=len(batches),
+            ignored_scope=nncf.Scope(names=_kept_exact(graph)),
             model_type=nncf.ModelType.TRANSFORMER if attends else None,
             advanced_parameters=nncf.AdvancedQuantizationParameters(
-                # On DINO's tokens, 0.7 leaves a third of the error of NNCF's 0.95.
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.7),
+                # On DINO's tokens, 0.6 leaves about half of the error of NNCF's 0.95.
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.6),
                 disable_bias_correction=attends,  # a third of the time, for no gain in a transformer
                 overflow_fix=nncf.OverflowFix.DISABLE,  # the engine avoids the kernels that overflow
             ),
         )
+
+    # Storing a graph changes its rounding a little, so the first videos get the stored one too.
+    return from_bytes(*_to_bytes(quantised))
+
+
+def _to_bytes(graph: ov.Model) -> tuple[bytes, ...]:
+    with tempfile.TemporaryDirectory() as folder:
+        ov.save_model(graph, Path(folder, "model.xml"), compress_to_fp16=False)
+        return Path(folder, "model.xml").read_bytes(), Path(folder, "model.bin").read_bytes()
 
 
 def from_bytes(xml: bytes, weights: bytes) -> ov.Model:
@@ -74,12 +111,13 @@ class OpenVinoEngine(Engine):
     def __init__(self, graph: ov.Model, precision: str) -> None:
         super().__init__(precision, torch.device("cpu"))
         self.graph = graph
+        half = precision != "fp32" and has_bf16(self.device)  # in int8, for what lies between the layers
         self._compiled = ov.Core().compile_model(
             graph,
             "CPU",
             {
                 # Left alone, OpenVINO picks bf16 or fp16 wherever the CPU has them.
-                "INFERENCE_PRECISION_HINT": "bf16" if precision == "bf16" else "f32",
+                "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
                 "NUM_STREAMS": self.workers,
                 "INFERENCE_NUM_THREADS": self.workers,
                 "ENABLE_HYPER_THREADING": True,
@@ -94,13 +132,8 @@ class OpenVinoEngine(Engine):
         if not hasattr(self._worker, "request"):
             self._worker.request = self._compiled.create_infer_request()
         infer = self._worker.request.infer
-        return np.concatenate(
-            [infer(crop[None], share_inputs=True)[0] for crop in crops.contiguous().numpy()]
-        )
+        outputs = [infer(batch, share_inputs=True)[0] for batch in _batches(self.graph, crops)]
+        return np.concatenate(outputs)[: len(crops)]
 
     def quantised_model(self) -> tuple[bytes, ...] | None:
-        if self.precision != "int8":
-            return None
-        with tempfile.TemporaryDirectory() as folder:
-            ov.save_model(self.graph, Path(folder, "model.xml"), compress_to_fp16=False)
-            return Path(folder, "model.xml").read_bytes(), Path(folder, "model.bin").read_bytes()
+        return _to_bytes(self.graph) if self.precision == "int8" else None
