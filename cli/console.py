@@ -1,6 +1,7 @@
 """Progress and messages on standard error; results on standard output."""
 
 import json
+import os
 import sys
 import time
 from datetime import timedelta
@@ -12,8 +13,13 @@ from rich.text import Text
 
 from tssl.progress import Progress
 
+# Under torchrun every rank has the same to say, so only errors come from more than one.
+_QUIET = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
+
 # File names are text: nothing in them is markup, an emoji code or a place to wrap.
-out = Console(width=None if sys.stdout.isatty() else 1000, markup=False, emoji=False, highlight=False)
+out = Console(
+    width=None if sys.stdout.isatty() else 1000, quiet=_QUIET, markup=False, emoji=False, highlight=False
+)
 err = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 _LOG_SECONDS = 30
@@ -33,7 +39,8 @@ def warn(text: object, style: str = "") -> None:
 
 
 def show_json(value: Any) -> None:
-    sys.stdout.write(json.dumps(value, indent=1) + "\n")
+    if not _QUIET:
+        sys.stdout.write(json.dumps(value, indent=1) + "\n")
 
 
 class ConsoleProgress(Progress):
@@ -42,7 +49,8 @@ class ConsoleProgress(Progress):
     _bar: rich.progress.Progress | None = None
 
     def note(self, text: str) -> None:
-        warn(text)
+        if not _QUIET:
+            warn(text)
 
     def start(self, label: str, unit: str, total: int, done: int = 0) -> None:
         self._label, self._unit, self._first = label, unit, done
@@ -57,7 +65,7 @@ class ConsoleProgress(Progress):
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("", total=total, completed=done)
-        if err.is_terminal:
+        if err.is_terminal and not _QUIET:
             self._bar.start()
 
     def update(self, done: int, total: int) -> None:
@@ -69,8 +77,8 @@ class ConsoleProgress(Progress):
         self._bar.update(self._task, completed=done, total=total, description=status)
         if not err.is_terminal and now - self._logged > _LOG_SECONDS:
             self._logged = now
-            warn(f"{self._label}: {status}")
+            self.note(f"{self._label}: {status}")
 
     def finish(self) -> None:
-        if self._bar and err.is_terminal:
+        if self._bar and self._bar.live.is_started:
             self._bar.stop()

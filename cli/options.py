@@ -2,12 +2,18 @@
 
 import re
 import tomllib
+from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+
+from tssl.pretext.settings import TemporalSettings
+from tssl.values import setting_name
+
+SKIPPED = 3
 
 _TOKENS = "Tokens (an existing cache keeps its own)"
 _TRAINING = "Training"
@@ -43,11 +49,15 @@ def _tokens(text: str, default: str | bool = False) -> Any:
 Videos = Annotated[Path, Argument(help="A folder of videos or of frame folders, one video, or a .txt list.")]
 Cache = Annotated[Path, Argument(help="A folder made by `tssl extract`.")]
 Head = Annotated[Path | None, Option(help="A folder made by `tssl pretrain-temporal`.")]
+TrainRows = Annotated[Path | None, Option(help="A table: use only its train rows, and no label.")]
 Json = Annotated[bool, Option("--json", help="Write JSON alone to standard output.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 
 Encoder = Annotated[
-    str | None, _tokens("A timm name, or a timm model's folder.", "vit_small_patch16_224.dino")
+    str | None,
+    _tokens(
+        "A timm name, a Hugging Face id, a model's folder or a checkpoint.", "vit_small_patch16_224.dino"
+    ),
 ]
 ImageSize = Annotated[int | None, _tokens("The side of a crop, in pixels.", "the encoder's")]
 Views = Annotated[int | None, _tokens("Views of each frame: the plain one, then augmented ones.", "2")]
@@ -61,7 +71,7 @@ PresetOption = Annotated[Preset, Option(help="Our recipe, or the paper's.", rich
 Steps = Annotated[
     int | None, Option(help="Training steps.", show_default="the preset's", rich_help_panel=_TRAINING)
 ]
-Seed = Annotated[int, Option(help="The seed of the head.", rich_help_panel=_TRAINING)]
+Seed = Annotated[int, Option(help="The seed of training.", rich_help_panel=_TRAINING)]
 Set = Annotated[
     list[str] | None,
     Option(
@@ -69,7 +79,7 @@ Set = Annotated[
     ),
 ]
 Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace a head that is already there.", rich_help_panel=_TRAINING)
+    bool, Option("--overwrite", help="Replace a run that is already there.", rich_help_panel=_TRAINING)
 ]
 TensorBoard = Annotated[
     bool, Option("--tensorboard", help="Also write curves for TensorBoard.", rich_help_panel=_TRAINING)
@@ -105,13 +115,18 @@ def parse_settings(items: list[str] | None) -> dict[str, Any]:
     return {name: values[0] if len(values) == 1 else values for name, values in parse_values(items).items()}
 
 
-def training(preset: Preset, steps: int | None, seed: int, items: list[str] | None) -> dict[str, Any]:
+def training(
+    preset: Preset, steps: int | None, seed: int, items: list[str] | None, kind: type = TemporalSettings
+) -> dict[str, Any]:
     """The training options as keywords. Names are checked here, so that `--set` reaches nothing else."""
-    from tssl.pretext.settings import TEMPORAL_FIELDS
-    from tssl.values import setting_name
-
-    changes = {setting_name(name, TEMPORAL_FIELDS): value for name, value in parse_settings(items).items()}
+    known = [field.name for field in fields(kind)]
+    changes = {setting_name(name, known): value for name, value in parse_settings(items).items()}
     return given(preset=preset, steps=steps, seed=seed) | changes
+
+
+def exit_if_skipped(skipped: dict[str, str]) -> None:
+    if skipped:
+        raise typer.Exit(SKIPPED)
 
 
 def ablation_settings(items: list[str] | None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tssl.cache.extract import Extraction
     from tssl.models.head import Head
     from tssl.search.index import Hit
+    from tssl.tuning.pretrain import TrainedEncoder
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -49,6 +50,27 @@ def show_head(head: "Head") -> None:
         say(f"  {scores['videos']:,} {side} videos: {_pretext(scores)}")
     if "unseen" not in head.pretext:
         say("  No video was held out, so these scores may come from memorising.")
+
+
+def show_encoder(result: "TrainedEncoder") -> None:
+    side = "unseen" if "unseen" in result.kept else "train"
+    first, kept = result.first[side], result.kept[side]
+    say(f"{result.path}: the weights of step {result.kept['step']:,}. On {side} videos:")
+    for name, key in (("loss", "loss"), ("the contrastive loss of the tokens themselves", "token_loss")):
+        say(f"  {name}: {first[key]:.2f} at the start, {kept[key]:.2f} now")
+    say(f"  cosine to the starting encoder's tokens: {kept['cosine']:.3f}")
+
+
+def show_finetuned(scores: dict[str, Any]) -> None:
+    names = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
+    found = ", ".join(f"{name} {scores[key]:.1f}" for key, name in names.items() if key in scores)
+    tested = "{videos:,} {split} videos, {clips} clips x {crops} crops each".format(**scores)
+    say(f"{tested}: {found}" if found else "Trained. The table has no test or val row to score.")
+
+
+def show_labels(best: dict[str, dict[str, float]]) -> None:
+    for video, chances in best.items():
+        say(f"{video}  " + ", ".join(f"{label} {chance:.2f}" for label, chance in chances.items()))
 
 
 def show_scores(scores: dict[str, Any]) -> None:

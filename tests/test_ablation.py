@@ -13,6 +13,7 @@ from tssl.ablation import runner
 from tssl.ablation.plan import plan_variants, read_plan
 from tssl.ablation.report import summarise
 from tssl.ablation.studies import STUDIES
+from tssl.artefact import read_json
 
 QUICK = SMALL_HEAD | {"steps": 4, "change_width": 32}
 
@@ -57,9 +58,13 @@ def test_a_grid_equals_single_runs_and_shares_its_heads(tmp_path, clips, finishe
 
 
 def test_a_study_extracts_the_views_that_it_needs(tmp_path, finished, ablate):
-    result = ablate(study="table2")
+    result = ablate(study="table2", encoder_steps=2)
     assert list(result.scores) == ["drift", *STUDIES["table2"].variants]
-    (cache,) = map(tssl.FeatureCache.open, tmp_path.glob("out/caches/*"))
+    tuned, cache = sorted(map(tssl.FeatureCache.open, tmp_path.glob("out/caches/*")), key=lambda c: c.views)
+    (folder,) = tmp_path.glob("out/encoders/*")
+    assert tuned.spec.encoder.name == str(folder)
+    assert len(trained := read_json(folder / "videos.json")) == 12
+    assert not any("_02" in video for video in trained)  # the test rows
     base, video = tssl.FeatureCache.open(finished / "cache"), cache.video_ids[0]
     assert not cache.spec.settings.augmentation.frame_crop
     assert (cache.tokens(video) == base.tokens(video)).all((0, 2)).tolist() == [True, False]

@@ -23,11 +23,16 @@ if TYPE_CHECKING:
     from tssl.search.index import build_index as build_index
     from tssl.search.index import retrieve as retrieve
     from tssl.training.temporal import pretrain_temporal as pretrain_temporal
+    from tssl.tuning.classifier import Classifier as Classifier
+    from tssl.tuning.finetune import finetune as finetune
+    from tssl.tuning.pretrain import pretrain_frames as pretrain_frames
+    from tssl.tuning.pretrain import pretrain_joint as pretrain_joint
     from tssl.video.reader import read_frames as read_frames
     from tssl.video.views import Augmentation as Augmentation
 
 _MODULES = {
     "Augmentation": "video.views",
+    "Classifier": "tuning.classifier",
     "ClipBatches": "pretext.batches",
     "ExtractSettings": "cache.spec",
     "FeatureCache": "cache.reader",
@@ -41,6 +46,9 @@ _MODULES = {
     "demo": "pipeline",
     "evaluate": "evaluation.scores",
     "extract": "cache.extract",
+    "finetune": "tuning.finetune",
+    "pretrain_frames": "tuning.pretrain",
+    "pretrain_joint": "tuning.pretrain",
     "pretrain_temporal": "training.temporal",
     "read_frames": "video.reader",
     "retrieve": "search.index",

@@ -21,6 +21,7 @@ _MAKERS = {
     "index": "index",
     "ablation": "ablate",
     "encoder": "pretrain-frames",
+    "classifier": "finetune",
 }
 
 

@@ -17,6 +17,11 @@ class VideoError(TsslError):
         self.cause = cause
 
 
+def first_line(error: Exception) -> str:
+    """Another library's message, fit for one of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise SettingError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")

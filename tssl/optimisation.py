@@ -17,6 +17,7 @@ class Optimisation:
     schedule: str = "cosine"
     keep: str = "best"  # by the loss on held-out videos
     holdout: float = 0.1
+    mixed_precision: bool = True  # bf16, where the hardware has it
     seed: int = 0
 
     def __post_init__(self) -> None:

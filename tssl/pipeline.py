@@ -8,7 +8,7 @@ from tssl.artefact import PathLike, existing_manifest, new_folder, write_json
 from tssl.cache.extract import Extraction, extract
 from tssl.cache.spec import ExtractSettings
 from tssl.datasets.table import match_rows
-from tssl.errors import TsslError
+from tssl.errors import SettingError, TsslError
 from tssl.pretext.settings import temporal_settings
 from tssl.progress import SILENT, Progress
 from tssl.search.index import VideoIndex, build_index
@@ -16,6 +16,7 @@ from tssl.video.sources import find_videos
 
 if TYPE_CHECKING:
     from tssl.models.head import Head
+    from tssl.tuning.pretrain import TrainedEncoder
 
 # `seed` is the head's. The views keep theirs, so that another seed needs no new cache.
 _EXTRACT_FIELDS = {field.name for field in fields(ExtractSettings)} - {"seed"}
@@ -27,6 +28,7 @@ class Run:
     head: "Head"
     index: VideoIndex
     scores: dict[str, Any] | None  # as from `evaluate`, if there was a table
+    encoder: "TrainedEncoder | None"  # if stage one ran
 
 
 def run(
@@ -34,6 +36,8 @@ def run(
     out: PathLike,
     *,
     dataset: PathLike | None = None,
+    pretrain_frames: bool = False,
+    encoder_steps: int | None = None,
     preset: str = "default",
     overwrite: bool = False,
     tensorboard: bool = False,
@@ -44,12 +48,17 @@ def run(
     """Make `out/cache`, `out/head` and `out/index`, and with a table `out/scores.json`. A rerun resumes.
 
     `settings` are those of `extract` and of `pretrain_temporal`. The head is trained again when its videos
-    have changed; a head with other settings is replaced only with `overwrite`.
+    have changed; a head with other settings is replaced only with `overwrite`. With `pretrain_frames`, stage
+    one first trains `out/encoder`, which is then kept for good, since the cache depends on it.
     """
     from tssl.evaluation.scores import evaluate, make_protocol
+    from tssl.hardware import check_alone
     from tssl.training.temporal import train_head, training_rows
 
     # Whatever can be refused is refused before the hours of extraction.
+    check_alone("run")
+    if encoder_steps is not None and not pretrain_frames:
+        raise SettingError("encoder-steps is for stage one; add --pretrain-frames")
     out, sources = Path(out), find_videos(videos)
     asked = temporal_settings(preset, **{k: v for k, v in settings.items() if k not in _EXTRACT_FIELDS})
     if dataset is not None:
@@ -58,6 +67,27 @@ def run(
         existing_manifest(out / kind, kind)
 
     options = {key: value for key, value in settings.items() if key in _EXTRACT_FIELDS}
+    encoder = None
+    if pretrain_frames:
+        from tssl.tuning.pretrain import train_encoder
+        from tssl.tuning.session import pretraining_videos
+        from tssl.tuning.settings import FrameSettings
+
+        if existing_manifest(out / "cache", "cache") and not existing_manifest(out / "encoder", "encoder"):
+            raise TsslError(f"{out} was made without --pretrain-frames; choose a new folder")
+        encoder = train_encoder(
+            FrameSettings,
+            *pretraining_videos(sources, dataset, SILENT),
+            out / "encoder",
+            keep_finished=True,
+            preset=preset,
+            steps=encoder_steps,
+            tensorboard=tensorboard,
+            device=device,
+            progress=progress,
+            **{key: options[key] for key in ("encoder", "image_size", "frame_step", "fps") if key in options},
+        )
+        options["encoder"] = encoder.path
     extraction = extract(sources, out / "cache", device=device, progress=progress, **options)
     cache = extraction.cache
     rows = training_rows(cache, dataset, SILENT)
@@ -77,7 +107,7 @@ def run(
     if dataset is not None:
         scores = evaluate(cache, dataset, head, device=device, progress=progress)
         write_json(out / "scores.json", scores)
-    return Run(extraction, head, index, scores)
+    return Run(extraction, head, index, scores, encoder)
 
 
 def demo(out: PathLike = "tssl-demo", *, progress: Progress = SILENT, **options: Any) -> Run:

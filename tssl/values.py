@@ -24,7 +24,9 @@ def setting_name(typed: str, known: Iterable[str]) -> str:
 def _convert(name: str, value: Any, wanted: Any) -> Any:
     options = get_args(wanted) if isinstance(wanted, UnionType) else (wanted,)
     kind = options[0]
-    if NoneType in options and (value is None or (isinstance(value, str) and value.lower() == "auto")):
+    if NoneType in options and (
+        value is None or (isinstance(value, str) and value.lower() in ("auto", "all"))
+    ):
         return None
     if get_origin(kind) is tuple and isinstance(value, list | tuple):
         return tuple(_convert(name, item, get_args(kind)[0]) for item in value)

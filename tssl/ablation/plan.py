@@ -20,7 +20,8 @@ MAX_SEEDS = 100
 
 _VIEW_FIELDS = tuple(f.name for f in fields(Augmentation))
 _TOKEN_FIELDS = ("encoder", "image_size", "views", "frame_step", "fps", "fit", "precision")
-_NAMES = (*TEMPORAL_FIELDS, *_VIEW_FIELDS, *_TOKEN_FIELDS, "preset", "feature", "model", "loss")
+_STAGE_ONE = ("pretrain_frames", "encoder_steps")
+_NAMES = (*TEMPORAL_FIELDS, *_VIEW_FIELDS, *_TOKEN_FIELDS, "preset", "feature", "model", "loss", *_STAGE_ONE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Variant:
     views: dict[str, Any] = field(default_factory=dict)  # and to its Augmentation
     model: Any = None
     loss: Any = None
+    pretrain_frames: bool = False  # stage one first trains the encoder on the train rows
+    encoder_steps: int | None = None
 
     @property
     def needs_head(self) -> bool:
@@ -60,10 +63,11 @@ def _variant(name: str, changes: dict[str, Any]) -> Variant:
         convert_fields(Augmentation, take(_VIEW_FIELDS)),
     )
     ExtractSettings(**tokens, augmentation=Augmentation(**views))  # refused now, and not after hours
+    stage_one = convert_fields(Variant, take(_STAGE_ONE))
     settings = temporal_settings(**changes)
     if not (settings.ofl or settings.tsp or settings.contrast or code.get("loss")):
         settings = replace(settings, steps=0)  # every loss off is the untrained head
-    return Variant(name, feature, settings, tokens, views, **code)
+    return Variant(name, feature, settings, tokens, views, **code, **stage_one)
 
 
 def _label(value: Any) -> str:

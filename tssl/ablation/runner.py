@@ -15,6 +15,7 @@ from joblib import Parallel, delayed
 from tssl.ablation.plan import Variant, plan_seeds, plan_variants, read_plan
 from tssl.ablation.report import Ablation, summarise
 from tssl.ablation.studies import STUDIES
+from tssl.ablation.tokens import TokenMaker
 from tssl.artefact import (
     PathLike,
     existing_manifest,
@@ -24,12 +25,11 @@ from tssl.artefact import (
     write_json,
     write_manifest,
 )
-from tssl.cache.extract import extract
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row, match_rows
-from tssl.errors import SettingError, TsslError
+from tssl.errors import SettingError
 from tssl.evaluation.scores import Protocol, cross_validation, make_protocol, score_feature, unseen_pretext
-from tssl.hardware import core_count, pick_device
+from tssl.hardware import check_alone, core_count, pick_device
 from tssl.models.features import cache_blocks
 from tssl.models.fusion import feature_mixes
 from tssl.pretext.batches import derive
@@ -37,9 +37,8 @@ from tssl.pretext.settings import READOUT_FIELDS, TemporalSettings
 from tssl.progress import SILENT, Progress
 from tssl.training.identity import code_name
 from tssl.training.temporal import train_head
-from tssl.video.sources import Source, find_videos
 
-_SCORES, _HEADS, _CACHES = "scores", "heads", "caches"
+_SCORES, _HEADS = "scores", "heads"
 
 
 @dataclass(frozen=True)
@@ -78,55 +77,6 @@ def _parts(table: PathLike, cache: FeatureCache, folds: int | None, progress: Pr
         )
         for fold in whole.folds
     ]
-
-
-def _sources(base: FeatureCache, ids: set[str], videos: PathLike | None) -> list[Source]:
-    if videos is None:
-        sources = [Source(video, base.source(video)) for video in sorted(ids)]
-    else:
-        sources = [source for source in find_videos(videos) if source.id in ids]
-    if missing := ids - {source.id for source in sources if source.path.exists()}:
-        raise TsslError(
-            f"this ablation extracts other tokens, and the video {min(missing)} is not at "
-            f"{videos or 'its recorded path'}; name the videos' folder with --videos"
-        )
-    return sources
-
-
-def _variant_cache(
-    base: FeatureCache,
-    variant: Variant,
-    ids: set[str],
-    videos: PathLike | None,
-    out: Path,
-    device: str,
-    progress: Progress,
-) -> FeatureCache:
-    """The cache that a variant needs: the given one, or one that is extracted from the same videos."""
-    stored = base.spec.settings
-    changes: dict[str, Any] = {"augmentation": replace(stored.augmentation, **variant.views)}
-    if variant.views:  # these need an augmented view to act on
-        changes["views"] = max(2, stored.views)
-    if variant.tokens.get("encoder", stored.encoder) != stored.encoder:
-        changes |= {"image_size": None, "precision": "auto"}
-    if variant.tokens.keys() & {"frame_step", "fps"}:
-        changes |= {"frame_step": 1, "fps": None}
-    wanted = replace(stored, **changes | variant.tokens)
-    if wanted == stored:
-        return base
-    same_plain_view = replace(wanted, views=stored.views, augmentation=stored.augmentation) == stored
-    progress.note(f"{variant.name} needs other tokens.")
-    result = extract(
-        _sources(base, ids, videos),
-        out / _CACHES / fingerprint(asdict(wanted)),
-        like=base.path if same_plain_view else None,
-        device=device,
-        progress=progress,
-        **vars(wanted),
-    )
-    for video, cause in result.skipped.items():
-        raise TsslError(f"{video} cannot be extracted, so the variants would not be comparable: {cause}")
-    return result.cache
 
 
 def _plan_run(variant: Variant, seed: int, part: _Part, cache: FeatureCache, out: Path) -> _Run:
@@ -219,6 +169,7 @@ def ablate(
     `settings` apply to all, and `config` is a TOML file of the same. Several tables are averaged, with a
     head for each. `folds` cross-validates on the train rows alone, which is how to choose a setting.
     """
+    check_alone("ablate")
     plan = read_plan(Path(config)) if config is not None else {"set": {}, "grid": {}, "variants": {}}
     study, folds = study or plan.get("study"), plan.get("folds") if folds is None else folds
     asked = plan_variants(
@@ -244,12 +195,16 @@ def ablate(
 
     ids = {video for table in parts for part in table for video in part.protocol.video_ids}
     runs: dict[tuple[str, int, int], list[_Run]] = {}
-    notes = []
+    notes, maker = [], TokenMaker(base, ids, videos, out, device, progress)
     for variant in asked:
-        tokens = _variant_cache(base, variant, ids, videos, out, device, progress)
-        for seed in seed_list if variant.needs_head else seed_list[:1]:
-            for number, table in enumerate(parts):
-                runs[variant.name, seed, number] = [_plan_run(variant, seed, p, tokens, out) for p in table]
+        shared = None if variant.pretrain_frames else maker.cache(variant, [])
+        for number, table in enumerate(parts):
+            caches = [shared or maker.cache(variant, part.train) for part in table]
+            for seed in seed_list if variant.needs_head else seed_list[:1]:
+                runs[variant.name, seed, number] = [
+                    _plan_run(variant, seed, part, tokens, out)
+                    for part, tokens in zip(table, caches, strict=True)
+                ]
         skips = runs[variant.name, seed_list[0], 0][0].settings.skips
         if variant.settings.skips not in (None, skips):
             notes.append(

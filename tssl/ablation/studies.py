@@ -28,6 +28,7 @@ STUDIES = {
         "Each loss on and off, and consistent against frame-wise crops",
         {
             "init: static": _STATIC,
+            "(a) stage one: static": _STATIC | {"pretrain_frames": True, "views": 1},
             "(b) TSP": _AUGMENTED | {"ofl": 0},
             "(c) OFL": _AUGMENTED | {"tsp": 0},
             "(d) OFL + TSP, consistent crops": _AUGMENTED | {"frame_crop": False},

@@ -33,12 +33,8 @@ HELD_OUT_CLIPS, HELD_OUT_FRAMES, HELD_OUT_STRIDE = 4, 8, 2
 
 
 def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame, None, None]:
-    """The frames that this cache keeps.
-
-    Large ones are shrunk once, before any view is cut from them, and by timm's own resize. Scaling while
-    decoding is no faster, and moves tokens further from timm's (a cosine of 0.9986 at 720p).
-    """
-    settings, encoder = spec.settings, spec.encoder
+    """The frames that this cache keeps."""
+    settings = spec.settings
     sampling: dict[str, Any] = {
         "decoder": settings.decoder,
         "frame_step": settings.frame_step,
@@ -46,16 +42,7 @@ def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame, N
     }
     with closing(read_frames(path, **sampling, **options)) as frames:
         for frame in frames:
-            if min(frame.pixels.shape[:2]) > 1.5 * encoder.image_size:
-                shrunk = render.resize_for_crop(
-                    torch.from_numpy(np.require(frame.pixels, requirements=["C", "W"]))[None],
-                    encoder.image_size,
-                    encoder.crop_fraction,
-                    encoder.crop_mode != "squash",
-                    encoder.interpolation,
-                )
-                frame = Frame(frame.seconds, shrunk[0].numpy())
-            yield frame
+            yield Frame(frame.seconds, render.shrunk(frame.pixels, spec.encoder))
 
 
 def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, first: int) -> Tensor:

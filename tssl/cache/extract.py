@@ -8,11 +8,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tssl.artefact import PathLike, differences, existing_manifest, file_digest
+from tssl.artefact import PathLike, differences, existing_manifest
 from tssl.cache.jobs import Job, estimate_crops, plan_jobs
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.cache.writer import CacheWriter, create_cache, record_encoder_path
+from tssl.encoder.files import local_files
 from tssl.errors import TsslError, VideoError
 from tssl.progress import SILENT, Progress
 from tssl.video.sources import Source, find_videos
@@ -46,11 +47,10 @@ def _agreed(folder: Path, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec
     )
     if wanted.get("precision") == "auto":
         del wanted["precision"]
-    if os.path.isdir(wanted.get("encoder", "")):  # a folder is known by its weights, wherever it has moved
-        name = os.path.abspath(wanted.pop("encoder"))
-        weights = Path(name, "model.safetensors")
-        wanted["weights"] = file_digest(weights) if weights.is_file() else None
-        settings, encoder = replace(settings, encoder=name), replace(encoder, name=name)
+    if files := local_files(wanted.get("encoder", "")):  # known by its weights, wherever it has moved
+        del wanted["encoder"]
+        wanted["weights"] = files.digest()
+        settings, encoder = replace(settings, encoder=files.name), replace(encoder, name=files.name)
     if found := differences(asdict(settings) | {"weights": encoder.weights}, wanted):
         raise TsslError(f"{folder} was made with {found}; keep its settings, or extract into a new folder")
     return CacheSpec(settings, encoder)

@@ -1,6 +1,7 @@
 """Choosing an engine: the fastest whose tokens stay faithful to PyTorch fp32 on the user's frames."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -113,6 +114,18 @@ def _engines(
         yield OpenVinoEngine(quantise(graph, calibration()) if precision == "int8" else graph, precision)
 
 
+def _rates(engines: list[Engine], frames: Tensor) -> list[float]:
+    """Crops per second at best. Engines take turns, so that a busy moment does not decide for hours."""
+    rates = [0.0] * len(engines)
+    for _ in range(3):
+        for place, engine in enumerate(engines):
+            timed = frames[torch.arange(engine.workers * engine.batch_crops) % len(frames)]
+            started = perf_counter()
+            engine.embed_all(timed)
+            rates[place] = max(rates[place], len(timed) / (perf_counter() - started))
+    return rates
+
+
 def choose_engine(
     encoder: nn.Module,
     size: int,
@@ -134,24 +147,24 @@ def choose_engine(
     progress.note(f"Checking {', '.join(precisions)} against PyTorch fp32 on your frames.")
     clips = held_out()
     frames = torch.cat(clips)
-    expected = TorchEngine(encoder, "fp32", device).embed_all(frames)
-    best: Engine | None = None
-    trials, best_rate = [], 0.0
-    try:
-        for engine in _engines(encoder, size, precisions, device, calibration):
-            # A first call allocates and picks kernels. A GPU needs full batches to show its rate.
-            timed = frames if device.type == "cpu" else frames.repeat(16, 1, 1, 1)
-            engine.embed_all(timed[: engine.workers] if device.type == "cpu" else timed)
-            started = perf_counter()
-            tokens = engine.embed_all(timed)[: len(frames)]
-            rate = len(timed) / (perf_counter() - started)
-            trial = Trial(engine.precision, rate, *fidelity(tokens, expected, [len(c) for c in clips]))
-            trials.append(trial)
-            progress.note(f"{trial}{'' if trial.faithful else ' (not faithful)'}.")
-            if precision != "auto" or (trial.faithful and rate > MIN_SPEED_UP * best_rate):
-                best, best_rate = engine, rate
-    except TsslError as error:
-        if precision != "auto":
-            raise
-        progress.note(f"Going on with {best or 'fp32'}: {error}.")
+    engines: list[Engine] = []
+    with ThreadPoolExecutor(1) as beside:  # converting and calibrating mostly keep one core busy
+        expected = beside.submit(TorchEngine(encoder, "fp32", device).embed_all, frames)
+        try:
+            engines.extend(_engines(encoder, size, precisions, device, calibration))
+        except TsslError as error:
+            if precision != "auto":
+                raise
+            progress.note(f"Going on without it: {error}.")
+    lengths = [len(clip) for clip in clips]
+    cosines = [fidelity(engine.embed_all(frames), expected.result(), lengths) for engine in engines]
+    trials = [
+        Trial(engine.precision, rate, *found)
+        for engine, rate, found in zip(engines, _rates(engines, frames), cosines, strict=True)
+    ]
+    best, best_rate = None, 0.0
+    for engine, trial in zip(engines, trials, strict=True):
+        progress.note(f"{trial}{'' if trial.faithful else ' (not faithful)'}.")
+        if precision != "auto" or (trial.faithful and trial.crops_per_second > MIN_SPEED_UP * best_rate):
+            best, best_rate = engine, trial.crops_per_second
     return best or float_engine(encoder, size, "fp32", device, crops), trials

@@ -7,7 +7,7 @@ DEFAULT_ENCODER = "vit_small_patch16_224.dino"
 
 @dataclass(frozen=True)
 class EncoderInfo:
-    name: str  # a timm name, or the absolute path of a folder
+    name: str  # a timm name, a Hugging Face id, or an absolute path
     weights: str  # a digest of the weights file
     dim: int
     pooling: str  # "cls" or "pooled"

@@ -1,13 +1,9 @@
 """Loading a timm model as a function from uint8 crops to frame tokens."""
 
-import difflib
-import os
-from pathlib import Path
 from typing import Any
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read once, when huggingface_hub is imported
+from tssl.encoder.files import EncoderFiles, find_files  # isort: skip  (it silences the hub before timm)
 
-import huggingface_hub
 import timm
 import torch
 import torch.nn.functional as F
@@ -15,12 +11,13 @@ from timm.layers import Attention
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from tssl.artefact import file_digest
-from tssl.encoder.info import DEFAULT_ENCODER, EncoderInfo
-from tssl.errors import TsslError
+from tssl.artefact import read_json
+from tssl.encoder.checkpoints import foreign_model
+from tssl.encoder.info import EncoderInfo
+from tssl.errors import TsslError, first_line
 from tssl.progress import SILENT, Progress
 
-_WEIGHTS = "model.safetensors"
+_DINOV2_SIZE = 518
 
 
 def _has_plain_last_block(model: Any) -> bool:
@@ -55,83 +52,71 @@ class FrameEncoder(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(info.mean).view(3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(info.std).view(3, 1, 1))
 
-    def forward(self, crops: Tensor) -> Tensor:
+    @property
+    def splits(self) -> bool:
+        """Whether `first_blocks` and `last_blocks` work."""
+        return self.info.pooling == "cls" and _has_plain_last_block(self.model)
+
+    def normalised(self, crops: Tensor) -> Tensor:
+        return (crops.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
+
+    def first_blocks(self, crops: Tensor, count: int) -> Tensor:
         model = self.model
-        x = (crops.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
-        if self.info.pooling == "pooled":
-            return model(x)
-        if _has_plain_last_block(model):
-            x = model.blocks[:-1](model.norm_pre(model._pos_embed(model.patch_embed(x))))
-            x = model.norm(_cls_through_last_block(model.blocks[-1], x))
-        else:
-            x = model.forward_features(x)
-        # A model that was made for average pooling keeps its last norm after the pooling.
-        return model.fc_norm(x[:, 0]) if hasattr(model, "fc_norm") else x[:, 0]
-
-
-def _first_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
-
-
-def _hub_weights(name: str, progress: Progress) -> Path:
-    """The weights of a timm name. The network is used only if they are not on this machine yet."""
-    try:
-        config = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
-    except RuntimeError:  # a known architecture with an unknown tag
-        config = None
-    if config is None or not config.hf_hub_id:
-        close = difflib.get_close_matches(name, timm.list_pretrained(), n=1) or [DEFAULT_ENCODER]
-        raise TsslError(
-            f"unknown encoder {name!r}; give a pretrained timm name, such as {close[0]}, "
-            f"or a folder with timm's config.json and {_WEIGHTS}"
+        return model.blocks[:count](
+            model.norm_pre(model._pos_embed(model.patch_embed(self.normalised(crops))))
         )
-    cached = huggingface_hub.try_to_load_from_cache(config.hf_hub_id, _WEIGHTS)
-    if isinstance(cached, str):
-        return Path(cached)
-    progress.note(f"Downloading {config.hf_hub_id} from huggingface.co.")
-    try:
-        return Path(huggingface_hub.hf_hub_download(config.hf_hub_id, _WEIGHTS))
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        raise TsslError(
-            f"cannot download the encoder {name} ({_first_line(error)}); check the connection, "
-            "or give a folder that holds the model"
-        ) from None
+
+    def last_blocks(self, x: Tensor, first: int) -> Tensor:
+        blocks = self.model.blocks
+        return self._cls(self.model.norm(_cls_through_last_block(blocks[-1], blocks[first:-1](x))))
+
+    def forward(self, crops: Tensor) -> Tensor:
+        if self.splits:
+            return self.last_blocks(self.first_blocks(crops, 0), 0)
+        x = self.normalised(crops)
+        return self.model(x) if self.info.pooling == "pooled" else self._cls(self.model.forward_features(x))
+
+    def _cls(self, x: Tensor) -> Tensor:
+        # A model that was made for average pooling keeps its last norm after the pooling.
+        return self.model.fc_norm(x[:, 0]) if hasattr(self.model, "fc_norm") else x[:, 0]
+
+
+def _create(files: EncoderFiles) -> Any:
+    if files.timm_name:
+        overlay = {"file": str(files.weights), "custom_load": False}
+        model: Any = timm.create_model(files.name, pretrained=True, pretrained_cfg_overlay=overlay)
+    elif files.config and "architecture" in read_json(files.config):
+        model = timm.create_model(f"local-dir:{files.config.parent}", pretrained=True)
+    else:
+        return foreign_model(files.weights, files.part, files.config and read_json(files.config))
+    model.reset_classifier(0)  # only now: asked to drop it while loading, timm loads non-strictly
+    return model
 
 
 def load_encoder(name: str, image_size: int | None = None, progress: Progress = SILENT) -> FrameEncoder:
-    """A frozen encoder from a timm name, or from a folder with timm's config.json and model.safetensors."""
-    if os.path.isdir(name):
-        name = os.path.abspath(name)
-        source, weights = f"local-dir:{name}", Path(name, _WEIGHTS)
-        if not (weights.is_file() and Path(name, "config.json").is_file()):
-            raise TsslError(f"the encoder folder {name} needs timm's config.json and {_WEIGHTS}; add them")
-    else:
-        source, weights = name, _hub_weights(name, progress)
-    if image_size is None and "dinov2" in name and not os.path.isdir(name):
-        image_size = 224  # timm's 518 costs seven times as much; DINOv2's own evaluations use 224
-
-    options: dict[str, Any] = {}
-    if source == name:
-        options["pretrained_cfg_overlay"] = {"file": str(weights), "custom_load": False}
+    """A frozen encoder from a timm name, a Hugging Face id, a model's folder, or a checkpoint."""
+    files = find_files(name, progress)
     try:
-        # The classifier is dropped only afterwards: asked to drop it, timm loads non-strictly.
-        model: Any = timm.create_model(source, pretrained=True, **options)
-        model.reset_classifier(0)
+        model = _create(files)
         config = timm.data.resolve_model_data_config(model)
         size = image_size or config["input_size"][-1]
+        if size == _DINOV2_SIZE and not image_size and not files.weights.with_name("encoder.json").exists():
+            size = 224  # a seventh of the cost, and the size of DINOv2's own evaluations
         if size != config["input_size"][-1] and hasattr(model, "set_input_size"):
             model.set_input_size(img_size=(size, size))
         model.eval().requires_grad_(False)
         pooling = "cls" if getattr(model, "cls_token", None) is not None else "pooled"
         probe = torch.zeros(1, 3, size, size)
         dim = (model.forward_features(probe) if pooling == "cls" else model(probe)).shape[-1]
+    except TsslError:
+        raise
     except Exception as error:  # timm reports a file that does not fit in many ways
         raise TsslError(
-            f"cannot load the encoder {name} ({_first_line(error)}); check its files and the image size"
+            f"cannot load the encoder {name} ({first_line(error)}); check its files and the image size"
         ) from None
     info = EncoderInfo(
-        name=name,
-        weights=file_digest(weights),
+        name=files.name,
+        weights=files.digest(),
         dim=dim,
         pooling=pooling,
         image_size=size,

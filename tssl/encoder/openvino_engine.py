@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from tssl.encoder.engine import Engine
-from tssl.errors import TsslError
+from tssl.errors import TsslError, first_line
 from tssl.hardware import has_bf16, has_int8
 
 _BATCH_PIXELS = 4 * 224 * 224
@@ -30,9 +30,8 @@ def _attempt(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # tracing runs the model's own code, and NNCF has errors of many kinds
-        cause = " ".join(str(error).split())[:200]
         raise TsslError(
-            f"OpenVINO cannot {action} this encoder ({cause}); precision fp32 avoids that"
+            f"OpenVINO cannot {action} this encoder ({first_line(error)}); precision fp32 avoids that"
         ) from None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score
 
 from tssl.datasets.folds import group_folds
 from tssl.search.exact import ExactSearch
@@ -25,6 +26,17 @@ def retrieval_hits(
     _, rows = ExactSearch.over(gallery).search(queries, max(ks))
     same = gallery_labels[rows] == labels[:, None]
     return np.column_stack([same[:, :k].any(axis=1) for k in ks])
+
+
+def top_hits(scores: np.ndarray, truth: np.ndarray, k: int) -> np.ndarray:
+    """[row]: whether a true class is among the k highest of [row, class] scores."""
+    return np.take_along_axis(truth, np.argsort(-scores, axis=1, kind="stable")[:, :k], axis=1).any(axis=1)
+
+
+def mean_average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
+    """In percent, over the classes that have a positive."""
+    present = np.flatnonzero(truth.any(axis=0))
+    return 100 * float(np.mean([average_precision_score(truth[:, c], scores[:, c]) for c in present] or [0]))
 
 
 def _path(

@@ -35,11 +35,13 @@ def drift(tokens: np.ndarray) -> np.ndarray:
     return tokens[half:].mean(0) - tokens[:half].mean(0) if half else np.zeros_like(tokens[0])
 
 
-def readout_frames(length: int, window: int, clips: int = READOUT_CLIPS) -> np.ndarray:
+def readout_frames(
+    length: int, window: int, clips: int = READOUT_CLIPS, frames: int = CLIP_FRAMES
+) -> np.ndarray:
     """[clip, 8]: at even steps through a video, and at even phases where it is only one window long."""
     span, through = min(length, window), (np.arange(clips)[:, None] + 0.5) / clips
     starts = (through * (length - span + 1)).astype(np.int64)
-    return starts + spread_clips(np.full(clips, span), through)
+    return starts + spread_clips(np.full(clips, span), through, frames)
 
 
 def token_blocks(videos: Iterable[np.ndarray], head: "Head | None") -> Blocks:

@@ -27,6 +27,12 @@ def write_weights(path: Path, model: torch.nn.Module) -> str:
     return file_digest(path)
 
 
+def read_weights(path: Path, digest: str) -> dict[str, torch.Tensor]:
+    if not path.is_file() or file_digest(path) != digest:
+        raise TsslError(f"{path} is missing or damaged; restore it, or train with --overwrite")
+    return safetensors.torch.load_file(path)
+
+
 def head_manifest(
     asked: TemporalSettings, settings: TemporalSettings, spec: CacheSpec, data: Any, digests: Iterable[str]
 ) -> dict[str, Any]:
@@ -63,8 +69,7 @@ class Head:
         manifest = read_manifest(path, "head")
         if manifest["weights"] is None:
             raise TsslError(f"{path} has not finished training; run the same command again to resume it")
-        if not (path / WEIGHTS).is_file() or file_digest(path / WEIGHTS) != manifest["weights"]:
-            raise TsslError(f"{path / WEIGHTS} is missing or damaged; restore it, or train with --overwrite")
+        weights = read_weights(path / WEIGHTS, manifest["weights"])
         if manifest["model"] and model is None:
             raise TsslError(
                 f"{path} was trained with your own model, {manifest['model']}; "
@@ -74,7 +79,7 @@ class Head:
         with torch.random.fork_rng([]):
             network = TemporalModel(manifest["tokens"]["dim"], settings, model)
         try:
-            network.load_state_dict(safetensors.torch.load_file(path / WEIGHTS))
+            network.load_state_dict(weights)
         except RuntimeError:
             raise TsslError(
                 f"{path} does not fit this model; pass the one that it was trained with"

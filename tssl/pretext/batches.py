@@ -51,6 +51,10 @@ def derive(settings: TemporalSettings, cache: FeatureCache, video_ids: Sequence[
     return derive_for(settings, fps, cache.frame_counts[cache.positions(video_ids)])
 
 
+def default_window(fps: float) -> int:
+    return max(2 * samplers.CLIP_FRAMES, round(_WINDOW_SECONDS * fps))
+
+
 def derive_for(settings: TemporalSettings, fps: float, lengths: np.ndarray) -> TemporalSettings:
     stride = settings.stride or max(1, round(_STRIDE_SECONDS * fps))
     skips = settings.skips or (_PAPER_SKIPS if stride > 2 else (1, 2, 4))
@@ -58,7 +62,7 @@ def derive_for(settings: TemporalSettings, fps: float, lengths: np.ndarray) -> T
         settings,
         stride=stride,
         skips=samplers.fitting_skips(skips, lengths),
-        window=settings.window or max(2 * samplers.CLIP_FRAMES, round(_WINDOW_SECONDS * fps)),
+        window=settings.window or default_window(fps),
     )
 
 

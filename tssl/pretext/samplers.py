@@ -84,11 +84,25 @@ def tsp_clips(
     return rng.integers(lengths - offsets[:, -1])[:, None] + offsets, classes
 
 
-def spread_clips(lengths: np.ndarray, phases: np.ndarray) -> np.ndarray:
-    """Ordered clips with one frame from each eighth of a stretch, `phases` (0 to 1) of the way through it."""
-    return ((_STEPS + phases) * lengths[..., None] / CLIP_FRAMES).astype(np.int64)
+def spread_clips(lengths: np.ndarray, phases: np.ndarray, frames: int = CLIP_FRAMES) -> np.ndarray:
+    """Ordered clips with a frame from each equal part of a stretch, `phases` (0 to 1) of the way through."""
+    return ((np.arange(frames) + phases) * lengths[..., None] / frames).astype(np.int64)
+
+
+def window_clips(
+    rng: np.random.Generator, lengths: np.ndarray, window: int, frames: int = CLIP_FRAMES
+) -> np.ndarray:
+    """Evenly spaced frames from a random window of each video."""
+    spans = np.minimum(lengths, window)
+    return rng.integers(lengths - spans + 1)[:, None] + spread_clips(
+        spans, rng.random((len(spans), 1)), frames
+    )
+
+
+def epoch_shares(lengths: np.ndarray, window: int) -> np.ndarray:
+    """An epoch draws a clip from each video, and from a long one a clip for every 16 windows."""
+    return np.maximum(1, lengths // (16 * window))
 
 
 def epoch_clips(lengths: np.ndarray, window: int) -> int:
-    """An epoch draws a clip from each video, and from a long one a clip for every 16 windows."""
-    return int(np.maximum(1, lengths // (16 * window)).sum())
+    return int(epoch_shares(lengths, window).sum())

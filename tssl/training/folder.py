@@ -33,6 +33,8 @@ def status_of(
     stored = existing_manifest(out, kind)
     if stored is None:
         return "new"
+    if not stored["weights"] and not (out / CHECKPOINT).exists():
+        return "replaced"  # there is nothing to lose
     if conflict(stored, decides, out, overwrite):
         return "replaced"
     if stored["data"] == data:

@@ -3,7 +3,8 @@
 import json
 import math
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -103,8 +104,8 @@ def _measure(task: Task, schedule: Schedule, state: _State) -> None:
             state.kept_weights = {k: v.to("cpu", copy=True) for k, v in _changing(task.model).items()}
 
 
-def autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device))
+def autocast(device: torch.device, settings: Optimisation) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=settings.mixed_precision and has_bf16(device))
 
 
 class _Objective(nn.Module):
@@ -150,7 +151,7 @@ class Stepper:
             seed_torch(self.settings.seed * 1_000_003 + batch, self.device)  # so a resumed run is the same
             waits = ranks.count() > 1 and len(losses) < accumulate - 1
             with self.objective.no_sync() if waits else nullcontext():
-                with autocast(self.device):
+                with autocast(self.device, self.settings):
                     loss = self.objective(batch) / accumulate
                 loss.backward()
             losses.append(loss.detach())
@@ -189,10 +190,10 @@ def _check_finite(total: Tensor, model: nn.Module, step: int, checkpoint: Path) 
 
 def train(
     task: Task, schedule: Schedule, folder: Path, device: torch.device, progress: Progress, tensorboard: bool
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Train `task.model` in place, from the checkpoint in `folder` if there is one.
 
-    Returns the line of the metrics file that belongs to the weights that were kept.
+    Returns the first line of the metrics file, and the line of the weights that were kept.
     """
     take_step, model, checkpoint = Stepper(task, schedule, device), task.model, folder / CHECKPOINT
     state, writes = _State(0, []), ranks.rank() == 0
@@ -246,7 +247,15 @@ def train(
             f"allows, so training ended with the weights of step {kept['step']:,}."
         )
     model.eval().load_state_dict(model.state_dict() | (state.kept_weights or {}))
-    return kept
+    return state.history[0], kept
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Modules made in this block start alike on every rank and device."""
+    with torch.random.fork_rng([]):
+        seed_torch(seed, torch.device("cpu"))
+        yield
 
 
 def seed_torch(seed: int, device: torch.device) -> None:

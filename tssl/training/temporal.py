@@ -23,7 +23,7 @@ from tssl.pretext.whitening import jitter_whitening
 from tssl.progress import SILENT, Progress
 from tssl.training.folder import begin, status_of
 from tssl.training.identity import code_name
-from tssl.training.loop import CHECKPOINT, Schedule, seed_torch, train
+from tssl.training.loop import CHECKPOINT, Schedule, seeded, train
 from tssl.training.objective import Loss, loss_terms, pretext_scores
 
 _MEASURED_CLIPS = 128
@@ -123,8 +123,7 @@ def train_head(
         progress.note(f"{out} is already trained.")
         return Head.load(out, model, where)
 
-    with torch.random.fork_rng([]):
-        seed_torch(settings.seed, torch.device("cpu"))
+    with seeded(settings.seed):
         network = TemporalModel(cache.dim, settings, model)
     if network.whitening is not None:
         network.whitening.copy_(torch.from_numpy(jitter_whitening(cache, videos["train"])))
@@ -141,7 +140,7 @@ def train_head(
     _explain(task, asked, progress)
 
     begin(out, "head", manifest, status)
-    kept = train(task, schedule, out, where, progress, tensorboard)
+    _, kept = train(task, schedule, out, where, progress, tensorboard)
     pretext = {
         side: {"videos": len(ids), **pretext_scores(network, cache, ids)} for side, ids in videos.items()
     }

@@ -1,6 +1,6 @@
 """Decoding with PyAV, the default."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,8 @@ from tssl.video.frames import DEFAULT_FPS, LazyFrame, stretch, with_times
 @contextmanager
 def open_stream(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     """The file's video stream. FFmpeg's errors, in the block too, become `VideoError`."""
+    if path.exists() and not path.is_file():
+        raise VideoError(path, "it is a pipe or a device; save the video to a file")
     if path.stat().st_size == 0:
         raise VideoError(path, "the file is empty; copy or download it again")
     try:
@@ -50,9 +52,10 @@ def header_length(path: Path) -> tuple[float, float]:
         return stream.frames or (container.duration or 0) / av.time_base * fps, fps
 
 
-def decode(path: Path, threads: int, position: float = 0.0) -> Iterator[LazyFrame]:
-    """Frames from the key frame before `position`, a fraction of the video's length."""
+def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], Callable[[], np.ndarray]]:
+    """From a frame to a way to get its pixels. The first sets the shape, since a stream's may change."""
     reformatter = VideoReformatter()  # keeps swscale's tables from frame to frame
+    shape = None
 
     def pixels(frame: av.VideoFrame, size: tuple[int, int], turns: int) -> np.ndarray:
         try:
@@ -63,16 +66,23 @@ def decode(path: Path, threads: int, position: float = 0.0) -> Iterator[LazyFram
             ) from None
         return np.rot90(rgb.to_ndarray(), turns)
 
+    def lazily(frame: av.VideoFrame) -> Callable[[], np.ndarray]:
+        nonlocal shape
+        shape = shape or (
+            (round(frame.width * stretch(stream.sample_aspect_ratio)), frame.height),
+            round(frame.rotation / 90),
+        )
+        return partial(pixels, frame, *shape)
+
+    return lazily
+
+
+def decode(path: Path, threads: int, position: float = 0.0) -> Iterator[LazyFrame]:
+    """Frames from the key frame before `position`, a fraction of the video's length."""
     with open_stream(path) as (container, stream):
         stream.cctx.thread_type = "AUTO"
         stream.cctx.thread_count = threads
         if position and container.duration:
             container.seek((container.start_time or 0) + int(position * container.duration))
-        shape = None
-        for seconds, frame in with_times(((f.time, f) for f in container.decode(stream)), frame_rate(stream)):
-            # The first frame sets the shape, since a stream may change its size midway.
-            shape = shape or (
-                (round(frame.width * stretch(stream.sample_aspect_ratio)), frame.height),
-                round(frame.rotation / 90),
-            )
-            yield seconds, partial(pixels, frame, *shape)
+        lazily = converter(path, stream)
+        yield from with_times(((f.time, lazily(f)) for f in container.decode(stream)), frame_rate(stream))

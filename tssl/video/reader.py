@@ -26,8 +26,6 @@ def _decode(path: Path, decoder: str, threads: int, at: float) -> Iterator[LazyF
     check_choice("decoder", decoder, ("pyav", "decord"))
     if path.is_dir():
         return folder_decoder.decode(path, at)
-    if path.exists() and not path.is_file():
-        raise VideoError(path, "it is a pipe or a device; save the video to a file")
     if decoder == "decord" and not at:
         from tssl.video import decord_decoder
 

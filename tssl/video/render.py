@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tssl.encoder.info import EncoderInfo
 from tssl.video.views import ViewPlan
 
 _ERASED_GREY = 127
@@ -35,6 +36,39 @@ def resize_for_crop(frames: Tensor, size: int, crop_fraction: float, keep_aspect
     side, short = math.floor(size / crop_fraction), min(height, width)
     shape = (side * height // short, side * width // short) if keep_aspect else (side, side)
     return frames if shape == (height, width) else _resize(frames, *shape, mode)
+
+
+def _batch_of(pixels: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None]
+
+
+def resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    return _resize(_batch_of(pixels), height, width, "bicubic")[0].numpy()
+
+
+def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
+    """A large frame is shrunk once, before any view is cut from it, and by timm's own resize.
+
+    Scaling while decoding is no faster, and moves tokens further from timm's (a cosine of 0.9986 at 720p).
+    """
+    if min(pixels.shape[:2]) <= 1.5 * encoder.image_size:
+        return pixels
+    how = encoder.crop_fraction, encoder.crop_mode != "squash", encoder.interpolation
+    return resize_for_crop(_batch_of(pixels), encoder.image_size, *how)[0].numpy()
+
+
+def test_views(frames: Tensor, size: int, count: int) -> Tensor:
+    """[crop, frame, size, size, 3]: the whole frame, or three quarters of its long side in three places.
+
+    At 4:3 those are the usual three squares. Wider frames are squeezed, as they are in training.
+    """
+    axis = 1 if frames.shape[1] > frames.shape[2] else 2
+    long = frames.shape[axis]
+    side = long if count == 1 else max(1, long * 3 // 4)
+    starts = np.linspace(0, long - side, count).astype(int).tolist()
+    return torch.stack(
+        [_resize(frames.narrow(axis, start, side), size, size, "bilinear") for start in starts]
+    )
 
 
 def plain_view(frames: Tensor, size: int, crop_fraction: float, keep_aspect: bool, mode: str) -> Tensor:

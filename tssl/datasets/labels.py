@@ -1,0 +1,30 @@
+"""A table's labels as a matrix."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tssl.artefact import PathLike
+from tssl.datasets.table import Row
+from tssl.errors import TsslError
+
+
+def label_matrix(rows: Sequence[Row], table: PathLike) -> tuple[list[str], np.ndarray, bool]:
+    """The sorted labels, [row, label] bool, and whether any row has several. Only then may one have none."""
+    listed = [{label.strip() for label in row.label.split("|")} - {""} for row in rows]
+    multi_label = any(len(labels) > 1 for labels in listed)
+    for row, own in zip(rows, listed, strict=True):
+        if not own and not multi_label:
+            raise TsslError(f"{table}: {row.video} has no label; fill it in or delete the row")
+    labels = sorted(set().union(*listed))
+    spellings: dict[str, str] = {}
+    for label in labels:
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            raise TsslError(
+                f"{table} has the labels {other!r} and {label!r}; spell them alike, or rename one"
+            )
+    columns = {label: column for column, label in enumerate(labels)}
+    matrix = np.zeros((len(rows), len(labels)), bool)
+    for place, own in enumerate(listed):
+        matrix[place, [columns[label] for label in own]] = True
+    return labels, matrix, multi_label
