@@ -27,7 +27,7 @@ from tssl.cache.embedder import stored_engine
 from tssl.encoder.engine import Engine
 from tssl.progress import SILENT
 from tssl.video.sources import Source, find_videos
-from tssl.video.synthetic import write_video
+from tssl.video.writer import write_video
 
 LONG_JOB = 10**6
 

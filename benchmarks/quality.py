@@ -17,7 +17,8 @@ from harness import parser, report, run_parts, seconds
 
 import tssl
 from tssl.datasets.table import Row, read_table
-from tssl.evaluation.scores import make_protocol, score_feature
+from tssl.evaluation.outcome import Outcome
+from tssl.evaluation.protocol import make_protocol
 from tssl.models.features import cache_blocks
 from tssl.models.fusion import Mix
 
@@ -103,7 +104,7 @@ def pooling(arguments: Namespace, scratch: Path) -> None:
         for weight in (0.5, 1.0)
     }
     for name, weights in mixes.items():
-        scores = [score_feature(blocks, Mix(weights), protocol) for protocol in protocols]
+        scores = [Outcome.of(blocks, Mix(weights), protocol).scores() for protocol in protocols]
         report(name, " / ".join(f"{fmean(score[m] for score in scores):.1f}" for m in SHOWN))
 
 

@@ -6,6 +6,7 @@ python benchmarks/stage_two.py OUT
 import subprocess
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import torch
 import torch.nn.functional as F
 import zarr
 from harness import parser, report, run_parts, seconds
-from torch import nn
+from torch import Tensor, nn
 
 import tssl
 from tssl.hardware import pick_device
@@ -47,26 +48,34 @@ def clips(arguments: Namespace, scratch: Path) -> None:
     )
 
 
-def plain_step(task: TemporalTask, device: torch.device) -> partial:
-    """The paper's head as one would first write it: fp32, PyTorch's layers and Adam, on a ready batch."""
-    settings, batch = task.network.settings, task.batches.batch(0)
-    layer = nn.TransformerEncoderLayer(
-        settings.width, settings.heads, dropout=settings.dropout, batch_first=True
-    )
-    reduce, positions = nn.Linear(task.cache.dim, settings.width), nn.Embedding(8, settings.width)
-    encoder = nn.TransformerEncoder(layer, settings.layers)
-    ofl, tsp = nn.Linear(settings.width, 1), nn.Linear(settings.width, len(settings.skips))
-    modules = nn.ModuleList([reduce, positions, encoder, ofl, tsp]).to(device)
+class PlainHead(nn.Module):
+    """The paper's head as one would first write it. It gives the sum of the two losses."""
 
-    def step(optimiser: torch.optim.Optimizer) -> None:
-        first, second = (encoder(F.gelu(reduce(c.tokens)) + positions.weight) for c in (batch.ofl, batch.tsp))
-        loss = F.binary_cross_entropy_with_logits(ofl(first)[..., 0], batch.ofl.targets.float())
-        loss = loss + F.cross_entropy(tsp(second.diff(dim=1)).mT, batch.tsp.targets)
+    def __init__(self, dim: int, skips: int = 3) -> None:
+        super().__init__()
+        self.reduce, self.positions = nn.Linear(dim, 512), nn.Embedding(8, 512)
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(512, 8, dropout=0, batch_first=True), 6
+        )
+        self.ofl, self.tsp = nn.Linear(512, 1), nn.Linear(512, skips)
+
+    def forward(self, ofl: Tensor, replaced: Tensor, tsp: Tensor, skips: Tensor) -> Tensor:
+        first, second = (self.encoder(F.gelu(self.reduce(x)) + self.positions.weight) for x in (ofl, tsp))
+        loss = F.binary_cross_entropy_with_logits(self.ofl(first)[..., 0], replaced.float())
+        return loss + F.cross_entropy(self.tsp(second.diff(dim=1)).mT, skips)
+
+
+def plain_step(task: TemporalTask, device: torch.device) -> Callable[[], None]:
+    """fp32 and PyTorch's Adam, on a ready batch."""
+    head, batch = PlainHead(task.cache.dim).to(device), task.batches.batch(0)
+    optimiser = torch.optim.Adam(head.parameters(), 1e-4)
+
+    def step() -> None:
         optimiser.zero_grad()
-        loss.backward()
+        head(batch.ofl.tokens, batch.ofl.targets, batch.tsp.tokens, batch.tsp.targets).backward()
         optimiser.step()
 
-    return partial(step, torch.optim.Adam(modules.parameters(), 1e-4))
+    return step
 
 
 def steps(arguments: Namespace, scratch: Path) -> None:

@@ -6,7 +6,7 @@ import typer
 
 from tssl.errors import SettingError, TsslError
 
-from . import caching, chains, scoring, searching, training
+from . import caching, chains, propagating, scoring, searching, training
 from .console import warn
 
 FAILED, WRONG_USAGE = 1, 2
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for commands in (chains, caching, training, searching, scoring):
     app.add_typer(commands.app)
+app.add_typer(propagating.app, name="propagate")
 
 
 def main() -> None:

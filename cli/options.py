@@ -50,6 +50,8 @@ Videos = Annotated[Path, Argument(help="A folder of videos or of frame folders, 
 Cache = Annotated[Path, Argument(help="A folder made by `tssl extract`.")]
 Head = Annotated[Path | None, Option(help="A folder made by `tssl pretrain-temporal`.")]
 TrainRows = Annotated[Path | None, Option(help="A table: use only its train rows, and no label.")]
+Table = Annotated[Path, Option(help="A CSV with video, label, and split or group.")]
+MovedVideos = Annotated[Path | None, Option(help="Where the videos are now, if they are needed and moved.")]
 Json = Annotated[bool, Option("--json", help="Write JSON alone to standard output.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from tssl.search.index import Hit
     from tssl.tuning.pretrain import TrainedEncoder
 
+_HEADINGS = {"r1": "R@1", "r5": "R@5", "r10": "R@10", "linear_top1": "linear", "linear_top5": "top-5"}
+_HEADINGS |= {"knn_top1": "kNN", "map": "mAP"}
+
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """The first column names the row; the others are figures."""
@@ -75,10 +78,50 @@ def show_labels(best: dict[str, dict[str, float]]) -> None:
 
 def show_scores(scores: dict[str, Any]) -> None:
     say(f"{scores['protocol']}, in percent:")
-    rows = ([name, *(f"{v:.1f}" for v in row.values())] for name, row in scores["features"].items())
-    show_table(("feature", "R@1", "R@5", "R@10", "linear"), rows)
+    features, intervals = scores["features"], scores["intervals"]["fused"]
+    headings = {key: _HEADINGS.get(key, key.replace("_", " ")) for key in features["fused"]}
+    if headings.keys() <= _HEADINGS.keys():
+        rows = ([name, *(f"{v:.1f}" for v in row.values())] for name, row in features.items())
+        show_table(("feature", *headings.values()), rows)
+    else:  # too many scores for a line
+        rows = ([text, *(f"{row[key]:.1f}" for row in features.values())] for key, text in headings.items())
+        show_table(("score", *features), rows)
+    shown = ("r1", "map" if "map" in intervals else "linear_top1")
+    ranges = ", ".join("{} {:.1f} to {:.1f}".format(_HEADINGS[key], *intervals[key]) for key in shown)
+    say(f"95% intervals of fused: {ranges}")
     if scores.get("pretext", {}).get("videos"):
         say(f"On {scores['pretext']['videos']:,} unseen query videos: {_pretext(scores['pretext'])}")
+
+
+def show_classes(scores: dict[str, Any]) -> None:
+    static, fused = (scores["per_class"][name] for name in ("static", "fused"))
+    keys = [key for key in next(iter(fused.values())) if key != "queries"]
+    header = [
+        "class",
+        "queries",
+        *(f"{n} {_HEADINGS.get(k, 'AP')}" for k in keys for n in ("static", "fused")),
+    ]
+    rows = {
+        c: [str(row["queries"]), *(f"{r[k]:.1f}" for k in keys for r in (static[c], row))]
+        for c, row in fused.items()
+    }
+    if "confusion" in scores:
+        header.append("most often taken for")
+        for label, counts in zip(scores["classes"], scores["confusion"]["fused"], strict=True):
+            count, other = max(
+                ((n, c) for n, c in zip(counts, scores["classes"], strict=True) if c != label),
+                default=(0, ""),
+            )
+            rows.get(label, []).append(f"{other} ({count})" if count else "")
+    show_table(header, ([label, *row] for label, row in rows.items()))
+
+
+def show_robustness(scores: dict[str, dict[str, dict[str, float]]]) -> None:
+    rows = (
+        [name, *(f"{r[key]:.1f}" for r in row.values() for key in ("r1", "drop"))]
+        for name, row in scores.items()
+    )
+    show_table(("frames", "static R@1", "drop (%)", "fused R@1", "drop (%)"), rows)
 
 
 def show_hits(hits: "list[Hit]") -> None:

@@ -47,7 +47,9 @@ def _options(context: typer.Context, kind: type) -> dict[str, Any]:
     """The options of a command that trains on pixels, as its function's keywords."""
     options = dict(context.params)
     options.pop("json", None)
-    training = o.training(*(options.pop(name) for name in ("preset", "steps", "seed", "settings")), kind)
+    training = o.training(
+        options.pop("preset"), options.pop("steps"), options.pop("seed"), options.pop("settings"), kind
+    )
     return o.given(**options) | training | {"progress": ConsoleProgress()}
 
 

@@ -9,7 +9,7 @@ from tssl.artefact import fingerprint
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.cache.writer import CacheWriter, create_cache
 from tssl.encoder.info import EncoderInfo
-from tssl.video.synthetic import write_video
+from tssl.video.writer import write_video
 
 TINY_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 2}
 SMALL_HEAD = {"width": 32, "layers": 1, "batch": 16}

@@ -13,7 +13,7 @@ from PIL import Image
 from tssl import read_frames
 from tssl.errors import VideoError
 from tssl.video.frames import with_times
-from tssl.video.synthetic import write_video
+from tssl.video.writer import write_video
 
 FORMATS = {
     "upright.mov": (3, 568, 320),

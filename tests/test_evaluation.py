@@ -1,13 +1,13 @@
+import json
+
 import numpy as np
 import pytest
-from helpers import SMALL_HEAD, Notes, token_cache, walks
-from sklearn.linear_model import LogisticRegression
+from helpers import SMALL_HEAD, Notes, command, token_cache, walks
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler, normalize
 
 import tssl
 from tssl import TsslError
-from tssl.evaluation.metrics import choose_strength, probe_predictions
 from tssl.video.sources import find_videos
 
 
@@ -51,22 +51,6 @@ def test_retrieval_equals_scikit_learn_s(tmp_path, by):
         assert [scores["features"][name][k] for k in ("r1", "r5", "r10")] == pytest.approx(100 * hits.mean(0))
 
 
-@pytest.mark.parametrize("dim", [20, 300])
-def test_the_probe_equals_scikit_learn_s(dim):
-    rng = np.random.default_rng(0)
-    labels = rng.integers(4, size=300)
-    features = normalize(
-        rng.normal(size=(4, dim))[labels] * 2 / dim**0.5 + rng.normal(size=(300, dim))
-    ).astype("f4")
-    train, groups = slice(100), list(map(str, range(100)))
-    reference = LogisticRegression(C=choose_strength(features[train], labels[train], groups), max_iter=500)
-    expected = reference.fit(features[train], labels[train]).predict(features[100:])
-    assert (
-        probe_predictions(features[train], labels[train], groups, features[100:]) == expected
-    ).mean() > 0.99
-    assert (expected == labels[100:]).mean() > 0.4
-
-
 @pytest.mark.parametrize("count", [36, 200])
 def test_fusion_does_no_harm_where_scenes_are_still(tmp_path, count):
     videos, labels = classed(count, motion=0.05)
@@ -101,7 +85,6 @@ def test_seen_queries_are_reported_and_left_out_of_pretext_scores(tmp_path):
     [
         ("split", "ab", ["train", "train"], "no test row"),
         ("split", ["a", ""], ["train", "test"], "no label"),
-        ("split", ["a", "a|b"], ["train", "test"], "several labels"),
         ("split", ["Run", "run"], ["train", "test"], "spell them alike"),
         ("group", "ab", "gg", "one group"),
     ],
@@ -110,6 +93,73 @@ def test_tables_that_cannot_be_scored(tmp_path, header, labels, column, message)
     cache = token_cache(tmp_path / "cache", videos := walks(2))
     with pytest.raises(TsslError, match=message):
         tssl.evaluate(cache, write_table(tmp_path / "t.csv", f"video,label,{header}", videos, labels, column))
+
+
+def test_breakdowns_add_up_to_the_scores(tmp_path, capsys):
+    videos, labels = classed(90)
+    cache, split = token_cache(tmp_path / "cache", videos), np.where(np.arange(90) % 3, "train", "test")
+    table = write_table(
+        tmp_path / "t.csv", "video,label,split", videos, np.array(["NA", "007", "7", "b"])[labels], split
+    )
+    scores = tssl.evaluate(cache, table)
+    static, confusion = scores["features"]["static"], np.array(scores["confusion"]["static"])
+    assert scores["classes"] == ["007", "7", "NA", "b"]
+    assert 100 * np.trace(confusion) / 30 == pytest.approx(static["linear_top1"])
+    per_class = scores["per_class"]["static"].values()
+    assert [row["queries"] for row in per_class] == confusion.sum(1).tolist()
+    assert sum(row["r1"] * row["queries"] for row in per_class) / 30 == pytest.approx(static["r1"])
+    assert all(low <= static[name] <= high for name, (low, high) in scores["intervals"]["static"].items())
+    assert "taken for" in command(capsys, "evaluate", cache.path, "--dataset", table, "--per-class").out
+
+
+def test_several_labels_get_a_map_for_each_category(tmp_path, capsys):
+    videos, labels = classed(120)
+    tags = [f"scene:{label}|scene:any|noise:{number // 12 % 2}" for number, label in enumerate(labels)]
+    cache, split = token_cache(tmp_path / "cache", videos), np.where(np.arange(120) % 3, "train", "val")
+    table = write_table(tmp_path / "t.csv", "video,label,split", videos, tags, split)
+    scores = tssl.evaluate(cache, table)
+    static, each = scores["features"]["static"], scores["per_class"]["static"]
+    assert static["map_scene"] > 90 > 75 > static["map_noise"]
+    assert static["map_noise"] == pytest.approx((each["noise:0"]["ap"] + each["noise:1"]["ap"]) / 2)
+    assert static["map"] == pytest.approx((static["map_scene"] + static["map_noise"]) / 2)
+    assert "map scene" in command(capsys, "evaluate", cache.path, "--dataset", table, "--per-class").out
+
+
+def test_casia_b_from_names_to_rank_1(tmp_path):
+    rng, walks_of = np.random.default_rng(0), ["nm-01", "nm-02", "nm-05", "bg-01", "cl-01"]
+    looks = {(person, view): rng.normal(size=64) for person in range(74, 85) for view in ("000", "090")}
+    videos = {
+        f"{p:03}-{walk}-{v}.avi": look + np.zeros((4, 1, 1))
+        for (p, v), look in looks.items()
+        for walk in walks_of
+    }
+    (tmp_path / "names.txt").write_text("\n".join(videos))
+    table = tssl.make_table("casia-b", tmp_path / "names.txt", tmp_path / "t.csv")
+    assert table.splits == {"train": 40, "test": 60}
+    static = tssl.evaluate(token_cache(tmp_path / "cache", videos), table)["features"]["static"]
+    assert static["gait_cl"] < 40  # a person looks the same only within a view
+    assert static["gait_mean_all_views"] == pytest.approx((100 + static["gait_mean"]) / 2)
+
+
+def test_robustness_perturbs_both_sides_and_reports_the_relative_drop(tmp_path, clips, finished, capsys):
+    arguments = (
+        finished / "cache",
+        "--dataset",
+        clips / "dataset.csv",
+        "--head",
+        finished / "head",
+        "--out",
+        tmp_path,
+    )
+    scores = json.loads(command(capsys, "robustness", *arguments, "--severity", 5, "--json").out)
+    assert list(scores) == ["clean", "translation:5", "gaussian:5", "jpeg:5"]
+    clean, noisy = scores["clean"]["fused"], scores["gaussian:5"]["fused"]
+    assert clean["r1"] == json.loads((finished / "scores.json").read_text())["features"]["fused"]["r1"]
+    assert noisy["drop"] == pytest.approx(100 * (clean["r1"] - noisy["r1"]) / clean["r1"])
+    base = tssl.FeatureCache.open(finished / "cache")
+    for cache in map(tssl.FeatureCache.open, tmp_path.glob("caches/*")):
+        assert not any(np.array_equal(cache.tokens(v)[:, 0], base.tokens(v)[:, 0]) for v in base.video_ids)
+    assert command(capsys, "robustness", *arguments, "--severity", 6).code == 2
 
 
 def test_a_head_refuses_tokens_of_another_kind(tmp_path, clips, encoder, finished):

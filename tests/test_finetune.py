@@ -8,7 +8,7 @@ from sklearn.metrics import average_precision_score
 
 import tssl
 from tssl import TsslError
-from tssl.video.synthetic import write_video
+from tssl.video.writer import write_video
 
 QUICK = {"steps": 40, "batch": 8, "learning_rate": 5e-3, "test_clips": 2}
 

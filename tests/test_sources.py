@@ -58,3 +58,9 @@ def test_nothing_to_read_is_an_error(tmp_path):
         find_videos(tmp_path / "nowhere")
     with pytest.raises(TsslError, match="holds no videos"):
         find_videos(tmp_path)
+
+
+def test_a_listed_name_may_start_like_a_comment(tmp_path):
+    (tmp_path / "#2_punch.avi").touch()
+    (tmp_path / "list.txt").write_text("#a comment\n#2_punch.avi 1\n")
+    assert [source.id for source in find_videos(tmp_path / "list.txt")] == ["#2_punch.avi"]

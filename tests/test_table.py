@@ -47,7 +47,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         ("video,label,label,split\n", "two `label` columns"),
         (CLEAN.replace("test", "tset"), "line 3: the split is 'tset'"),
         (CLEAN.replace("NA", "run, fast"), "line 2: more cells"),
-        (CLEAN + "a/x.avi,NA,test,g1\n", "line 4: a/x.avi is listed before"),
+        (CLEAN + "a/x.avi,NA,test,g1\n", "line 4: a/x.avi is in both train and test"),
         (CLEAN + ",NA,test,g1\n", "line 4: the video is empty"),
         (CLEAN.replace("g1", '"g1'), "quote that is not closed"),
     ],

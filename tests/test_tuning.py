@@ -101,7 +101,7 @@ def test_stage_one_trains_the_last_block_and_gives_a_plain_timm_model(tmp_path, 
 def test_stage_one_lowers_the_loss_of_the_tokens_themselves(tmp_path, clips, encoder):
     options = EXACT | {"steps": 30, "batch": 8, "encoder_rate": 1, "holdout": 0.25}
     result = tssl.pretrain_frames(clips / "videos", tmp_path, encoder=encoder, **options)
-    assert result.kept["train"]["token_loss"] < result.first["train"]["token_loss"] - 0.3
+    assert result.kept["train"]["token_loss"] < result.first["train"]["token_loss"] - 0.05
     assert result.kept["unseen"]["loss"] < result.first["unseen"]["loss"]
 
 

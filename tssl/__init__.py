@@ -7,10 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tssl.ablation.robustness import robustness as robustness
     from tssl.ablation.runner import ablate as ablate
     from tssl.cache.extract import extract as extract
     from tssl.cache.reader import FeatureCache as FeatureCache
     from tssl.cache.spec import ExtractSettings as ExtractSettings
+    from tssl.datasets.convert import make_table as make_table
     from tssl.errors import TsslError as TsslError
     from tssl.evaluation.scores import evaluate as evaluate
     from tssl.models.head import Head as Head
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from tssl.pretext.batches import ClipBatches as ClipBatches
     from tssl.pretext.settings import TemporalSettings as TemporalSettings
     from tssl.progress import Progress as Progress
+    from tssl.propagation.masks import propagate_masks as propagate_masks
+    from tssl.propagation.pose import propagate_pose as propagate_pose
     from tssl.search.index import VideoIndex as VideoIndex
     from tssl.search.index import build_index as build_index
     from tssl.search.index import retrieve as retrieve
@@ -47,11 +51,15 @@ _MODULES = {
     "evaluate": "evaluation.scores",
     "extract": "cache.extract",
     "finetune": "tuning.finetune",
+    "make_table": "datasets.convert",
     "pretrain_frames": "tuning.pretrain",
     "pretrain_joint": "tuning.pretrain",
     "pretrain_temporal": "training.temporal",
+    "propagate_masks": "propagation.masks",
+    "propagate_pose": "propagation.pose",
     "read_frames": "video.reader",
     "retrieve": "search.index",
+    "robustness": "ablation.robustness",
     "run": "pipeline",
 }
 __all__ = list(_MODULES)

@@ -21,6 +21,7 @@ _MAKERS = {
     "index": "index",
     "ablation": "ablate",
     "encoder": "pretrain-frames",
+    "propagation": "propagate",
     "classifier": "finetune",
 }
 
@@ -136,6 +137,13 @@ def new_folder(target: Path) -> Iterator[Path]:
             publish(temporary, target)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+
+
+def claim_folder(folder: Path, kind: str) -> None:
+    """Make an output folder whose manifest says only whose it is, unless it is there."""
+    if existing_manifest(folder, kind) is None:
+        with new_folder(folder) as fresh:
+            write_manifest(fresh, kind)
 
 
 def fingerprint(value: Any) -> str:

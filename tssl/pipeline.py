@@ -51,7 +51,8 @@ def run(
     have changed; a head with other settings is replaced only with `overwrite`. With `pretrain_frames`, stage
     one first trains `out/encoder`, which is then kept for good, since the cache depends on it.
     """
-    from tssl.evaluation.scores import evaluate, make_protocol
+    from tssl.evaluation.protocol import make_protocol
+    from tssl.evaluation.scores import evaluate
     from tssl.hardware import check_alone
     from tssl.training.temporal import train_head, training_rows
 

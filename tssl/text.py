@@ -5,6 +5,7 @@ from pathlib import Path
 from tssl.errors import TsslError
 
 MAX_TEXT_BYTES = 2**30
+FORMULA_SIGNS = tuple("=+-@")
 
 
 def read_text(path: Path) -> str:
@@ -16,3 +17,8 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise TsslError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def inert(cell: str) -> str:
+    """A CSV cell that a spreadsheet shows, where it would run one that starts like a formula."""
+    return f"'{cell}" if cell.lstrip()[:1] in FORMULA_SIGNS else cell

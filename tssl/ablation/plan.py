@@ -19,7 +19,7 @@ MAX_VARIANTS = 1000
 MAX_SEEDS = 100
 
 _VIEW_FIELDS = tuple(f.name for f in fields(Augmentation))
-_TOKEN_FIELDS = ("encoder", "image_size", "views", "frame_step", "fps", "fit", "precision")
+_TOKEN_FIELDS = ("encoder", "image_size", "views", "frame_step", "fps", "fit", "precision", "perturbation")
 _STAGE_ONE = ("pretrain_frames", "encoder_steps")
 _NAMES = (*TEMPORAL_FIELDS, *_VIEW_FIELDS, *_TOKEN_FIELDS, "preset", "feature", "model", "loss", *_STAGE_ONE)
 

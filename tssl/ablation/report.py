@@ -10,8 +10,16 @@ from statistics import fmean, stdev
 from typing import Any
 
 from tssl.artefact import write_file, write_json
+from tssl.text import inert
 
-HEADINGS = {"r1": "R@1", "r5": "R@5", "linear_top1": "linear", "ofl_ap": "OFL AP", "tsp_top1": "TSP top-1"}
+HEADINGS = {
+    "r1": "R@1",
+    "r5": "R@5",
+    "linear_top1": "linear",
+    "map": "mAP",
+    "ofl_ap": "OFL AP",
+    "tsp_top1": "TSP top-1",
+}
 
 
 @dataclass(frozen=True)
@@ -60,9 +68,9 @@ class Ablation:
         )
         for name, row in self.scores.items():
             values = [getattr(row.get(m), part, None) for m in self.metrics for part in ("mean", "spread")]
-            # A spreadsheet would run a name that starts like a formula.
-            label = f"'{name}" if name.lstrip()[:1] in tuple("=+-@") else name
-            writer.writerow([label, len(row["r1"].seeds), *("" if v is None else f"{v:.2f}" for v in values)])
+            writer.writerow(
+                [inert(name), len(row["r1"].seeds), *("" if v is None else f"{v:.2f}" for v in values)]
+            )
         return text.getvalue()
 
     def png(self) -> bytes:

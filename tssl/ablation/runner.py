@@ -18,17 +18,17 @@ from tssl.ablation.studies import STUDIES
 from tssl.ablation.tokens import TokenMaker
 from tssl.artefact import (
     PathLike,
-    existing_manifest,
+    claim_folder,
     fingerprint,
-    new_folder,
     read_json,
     write_json,
-    write_manifest,
 )
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row, match_rows
 from tssl.errors import SettingError
-from tssl.evaluation.scores import Protocol, cross_validation, make_protocol, score_feature, unseen_pretext
+from tssl.evaluation.outcome import Outcome
+from tssl.evaluation.protocol import Protocol, cross_validation, make_protocol
+from tssl.evaluation.scores import unseen_pretext
 from tssl.hardware import check_alone, core_count, pick_device
 from tssl.models.features import cache_blocks
 from tssl.models.fusion import feature_mixes
@@ -124,7 +124,8 @@ def _carry_out(runs: list[_Run], device: str) -> None:
                 if on
             }
         blocks = cache_blocks(cache, protocol.video_ids, head)
-        write_json(run.result, scores | score_feature(blocks, feature_mixes(head)[variant.feature], protocol))
+        outcome = Outcome.of(blocks, feature_mixes(head)[variant.feature], protocol, pick_device(device))
+        write_json(run.result, scores | outcome.scores())
 
 
 def _carry_out_all(runs: list[_Run], jobs: int | None, device: str, progress: Progress) -> None:
@@ -188,9 +189,7 @@ def ablate(
     base, out = FeatureCache.open(cache), Path(out)
     tables = list(dataset) if isinstance(dataset, list | tuple) else [dataset]
     parts = [_parts(table, base, folds, progress) for table in tables]  # type: ignore[arg-type]
-    if existing_manifest(out, "ablation") is None:
-        with new_folder(out) as folder:
-            write_manifest(folder, "ablation")
+    claim_folder(out, "ablation")
     (out / _SCORES).mkdir(exist_ok=True)
 
     ids = {video for table in parts for part in table for video in part.protocol.video_ids}

@@ -6,7 +6,7 @@ from typing import Any
 
 from tssl.ablation.plan import Variant
 from tssl.artefact import PathLike, fingerprint
-from tssl.cache.extract import extract
+from tssl.cache.extract import FREE_OF_LIKE, extract
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import ExtractSettings
 from tssl.datasets.table import Row
@@ -69,12 +69,12 @@ class TokenMaker:
             wanted = self._stage_one(wanted, variant.encoder_steps, train)
         if wanted == stored:
             return self.base
-        same_plain_view = replace(wanted, views=stored.views, augmentation=stored.augmentation) == stored
+        same_engine = replace(wanted, **{name: getattr(stored, name) for name in FREE_OF_LIKE}) == stored
         self.progress.note(f"{variant.name} needs other tokens.")
         result = extract(
             self._sources(),
             self.out / "caches" / fingerprint(asdict(wanted)),
-            like=self.base.path if same_plain_view else None,
+            like=self.base.path if same_engine else None,
             device=self.device,
             progress=self.progress,
             **vars(wanted),

@@ -1,5 +1,7 @@
 """From decoded frames to tokens, exactly as a cache's settings say."""
 
+import os
+import zlib
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -21,6 +23,7 @@ from tssl.errors import TsslError, VideoError
 from tssl.progress import Progress
 from tssl.video import render
 from tssl.video.frames import Frame
+from tssl.video.perturb import perturbed
 from tssl.video.reader import read_frames
 from tssl.video.sources import Source
 from tssl.video.views import plan_view
@@ -42,7 +45,11 @@ def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame, N
     }
     with closing(read_frames(path, **sampling, **options)) as frames:
         for frame in frames:
-            yield Frame(frame.seconds, render.shrunk(frame.pixels, spec.encoder))
+            pixels = frame.pixels
+            if settings.perturbation:
+                key = [settings.seed, zlib.crc32(os.fsencode(path.name)), round(1e6 * frame.seconds)]
+                pixels = perturbed(pixels, settings.perturbation, np.random.default_rng(key))
+            yield Frame(frame.seconds, render.shrunk(pixels, spec.encoder))
 
 
 def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, first: int) -> Tensor:

@@ -21,8 +21,8 @@ from tssl.video.sources import Source, find_videos
 if TYPE_CHECKING:
     from tssl.encoder.engine import Engine
 
-# What may differ from the cache given as `like`: these leave view 0 as it is.
-_FREE_OF_LIKE = ("views", "seed", "augmentation")
+# What may differ from the cache given as `like`: the head of one still serves the other.
+FREE_OF_LIKE = ("views", "seed", "augmentation", "perturbation")
 
 
 @dataclass
@@ -134,8 +134,9 @@ def extract(
     """Embed the videos that are new, changed or unfinished into the cache at `out`.
 
     `settings` are the fields of `ExtractSettings`. Those that are left out or None come from the cache if it
-    exists, else from the cache `like`, else from the defaults. Views, seed and augmentation may differ from
-    those of `like`. A video that cannot be read is reported in the result, and the others are kept.
+    exists, else from the cache `like`, else from the defaults. Views, seed, augmentation and perturbation
+    may differ from those of `like`. A video that cannot be read is reported in the result, and the others
+    are kept.
     """
     started = time.perf_counter()
     out = Path(out)
@@ -150,14 +151,15 @@ def extract(
     if like is not None:
         origin = Path(like)
         model = FeatureCache.open(origin)
-        own = {key: given[key] for key in _FREE_OF_LIKE if key in given}
+        own = {key: given[key] for key in FREE_OF_LIKE if key in given}
         spec = _agreed(origin, replace(model.spec, settings=replace(model.spec.settings, **own)), given)
         given = vars(spec.settings) | {"encoder": spec.encoder.name}
     if cache is not None:
         spec, origin = _agreed(out, cache.spec, given), out
     wanted = spec.settings if spec else wanted
 
-    jobs = plan_jobs(sources, cache, model)
+    same_view = model is not None and model.spec.settings.perturbation == wanted.perturbation
+    jobs = plan_jobs(sources, cache, model if same_view else None)
     if cache is not None and spec is not None:
         if spec.encoder != cache.spec.encoder:
             record_encoder_path(out, spec.encoder.name)

@@ -22,6 +22,7 @@ class ExtractSettings:
     decoder: str = "pyav"
     seed: int = 0
     augmentation: Augmentation = field(default_factory=Augmentation)
+    perturbation: str | None = None  # of every frame, as in "jpeg:3"
 
     def __post_init__(self) -> None:
         check_range("views", self.views, 1, MAX_VIEWS)
@@ -29,6 +30,10 @@ class ExtractSettings:
         check_choice("fit", self.fit, ("crop", "whole"))
         check_choice("precision", self.precision, ("auto", "fp32", "fp16", "bf16", "int8"))
         check_choice("decoder", self.decoder, ("pyav", "decord"))
+        if self.perturbation is not None:
+            from tssl.video.perturb import parse
+
+            parse(self.perturbation)
         if self.image_size is not None:
             check_range("image-size", self.image_size, 16, 2048)
         if self.fps is not None:

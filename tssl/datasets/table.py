@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,14 +13,15 @@ from posixpath import normpath, splitext
 from tssl.artefact import PathLike
 from tssl.errors import TsslError
 from tssl.progress import Progress
-from tssl.text import read_text
+from tssl.text import FORMULA_SIGNS, inert, read_text
 from tssl.video.sources import VIDEO_SUFFIXES
 
-COLUMNS = ("video", "label", "split", "group")
+COLUMNS = ("video", "label", "split", "group", "gait")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation"), "val"
 )
 _HEADER_LINES = 50
+_CLIP_TIMES = re.compile(r"(?<=^[\w-]{11})_\d{6}_\d{6}$")
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,16 @@ class Row:
     label: str = ""
     split: str = ""  # empty in a table that has only groups
     group: str = ""  # the video itself in a table that has only splits
+    gait: str = ""  # the walking condition and the camera's angle, as in nm/090
 
 
 def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell.strip())
+    cell = unicodedata.normalize("NFC", cell.strip())
+    return cell[1:] if cell[:1] == "'" and cell[1:2] in FORMULA_SIGNS else cell  # undoes `inert`
 
 
-def _cells(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """(line number, known columns) of each row. The header is the first line with a `video` column."""
+def column_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """(line number, known columns) of each row. The header is the first line with the first column."""
     lines = io.StringIO(read_text(path)).readlines()
     try:
         for skipped, line in enumerate(lines[:_HEADER_LINES]):
@@ -44,20 +48,22 @@ def _cells(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
                     cell.strip().lower()
                     for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
                 ]
-                if "video" in header and len(header) > 1:
-                    yield from _body(path, lines[skipped + 1 :], skipped + 1, header, separator)
+                if columns[0] in header and len(header) > 1:
+                    yield from _body(path, lines[skipped + 1 :], skipped + 1, header, separator, columns)
                     return
     except csv.Error as error:
         raise TsslError(f"{path} is not valid CSV ({error}); look for a quote that is not closed") from None
-    raise TsslError(f"{path} has no header with a `video` column; start it with video,label,split")
+    raise TsslError(
+        f"{path} has no header with a `{columns[0]}` column; start it with {','.join(columns[:3])}"
+    )
 
 
 def _body(
-    path: Path, lines: list[str], offset: int, header: list[str], separator: str
+    path: Path, lines: list[str], offset: int, header: list[str], separator: str, columns: Sequence[str]
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    if repeated := [name for name in COLUMNS if header.count(name) > 1]:
+    if repeated := [name for name in columns if header.count(name) > 1]:
         raise TsslError(f"{path} has two `{repeated[0]}` columns; keep one")
-    places = {name: header.index(name) for name in COLUMNS if name in header}
+    places = {name: header.index(name) for name in columns if name in header}
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for raw in reader:
         cells, line = [_clean(cell) for cell in raw], offset + reader.line_num
@@ -79,7 +85,7 @@ def read_table(path: PathLike) -> list[Row]:
     """The rows of a CSV with `video`, `label`, and `split`, `group` or both. Every value stays text."""
     path = Path(path)
     rows: dict[str, Row] = {}
-    for line, cells in _cells(path):
+    for line, cells in column_rows(path, COLUMNS):
         if "split" not in cells and "group" not in cells:
             raise TsslError(f"{path} has neither a `split` nor a `group` column; add one")
         split = cells.get("split")
@@ -93,14 +99,30 @@ def read_table(path: PathLike) -> list[Row]:
             cells.get("label", ""),
             _SPLITS[split.lower()] if split else "",
             cells.get("group") or video,
+            cells.get("gait", ""),
         )
         if rows.setdefault(video, row) != row:
-            raise TsslError(
-                f"{path}, line {line}: {video} is listed before with another label, split or group; keep one"
+            before = rows[video].split
+            clash = (
+                f"in both {before} and {row.split}"
+                if before != row.split
+                else "listed with another label or group"
             )
+            raise TsslError(f"{path}, line {line}: {video} is {clash}; keep one")
     if not rows:
         raise TsslError(f"{path} has a header and no rows; add a row for each video")
     return list(rows.values())
+
+
+def table_text(rows: Sequence[Row]) -> str:
+    """The CSV that `read_table` reads back. Columns that are empty throughout are left out."""
+    columns = [name for name in COLUMNS if any(getattr(row, name) for row in rows)]
+    if not {"split", "group"} & set(columns):
+        return table_text([replace(row, group=row.video) for row in rows])
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+        [columns, *([inert(getattr(row, name)) for name in columns] for row in rows)]
+    )
+    return text.getvalue()
 
 
 def _key(video: str) -> str:
@@ -131,6 +153,7 @@ def match_rows(table: PathLike, video_ids: Sequence[str], progress: Progress) ->
     missing = []
     for row in loose:
         key = _key(row.video)
+        key = key if key in by_tail else _CLIP_TIMES.sub("", key)  # some copies of Kinetics leave them out
         found = by_key.get(key) or by_tail.get(key) or next(filter(None, map(by_key.get, _tails(key))), [])
         if len(found) > 1:
             raise TsslError(

@@ -33,6 +33,7 @@ _NOT_ENCODER = re.compile(
     r"^(head|head_dense|(instance|group|local_group)_head|relation_blocks|classifier|pooler)\."
     r"|(masked_embed|mask_token|attn_mask|relative_position_index)$"
 )
+_TRANSFORMERS = ("vit", "dinov2", "swin")
 _FROM_TRANSFORMERS = {
     r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
     r"^embeddings\.position_embeddings": "pos_embed",
@@ -141,9 +142,7 @@ def _check_fit(path: Path, state: State, wanted: State) -> None:
 def foreign_model(path: Path, part: str = "", config: dict[str, Any] | None = None) -> Any:
     """The model in a checkpoint, or in its `part`. `config` is the config.json of a `transformers` model."""
     config, state = config or {}, _timm_names(_read(path, part))
-    if config and (config.get("model_type"), config.get("hidden_act")) not in (
-        (kind, "gelu") for kind in ("vit", "dinov2", "swin")
-    ):
+    if config and (config.get("model_type") not in _TRANSFORMERS or config.get("hidden_act") != "gelu"):
         raise TsslError(
             f"{path} is a {config.get('model_type')!r} model; give a timm model, or a ViT, DINOv2 or Swin"
         )

@@ -70,7 +70,13 @@ def _runs_here(precision: str, device: torch.device) -> bool:
     }[precision]
 
 
-def float_engine(encoder: nn.Module, size: int, precision: str, device: torch.device, crops: int) -> Engine:
+def half_precision(device: torch.device) -> str:
+    return "fp16" if device.type == "cuda" else "bf16"
+
+
+def float_engine(
+    encoder: nn.Module, size: int | tuple[int, int], precision: str, device: torch.device, crops: int
+) -> Engine:
     """An engine for a floating-point precision. Where the hardware lacks that one, fp32 stands in."""
     precision = precision if _runs_here(precision, device) else "fp32"
     if device.type == "cpu" and (precision == "bf16" or crops >= MIN_CROPS_TO_CONVERT):

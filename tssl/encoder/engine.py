@@ -30,7 +30,7 @@ class Engine(ABC):
 
     @abstractmethod
     def embed(self, crops: Tensor) -> np.ndarray:
-        """[crop, size, size, 3] uint8 to [crop, dim] float32. Workers call it at the same time."""
+        """[crop, size, size, 3] uint8 to [crop, ...] float32. Workers call it at the same time."""
 
     def quantised_model(self) -> tuple[bytes, ...] | None:
         """What must be stored to run this engine again, if the encoder's weights are not enough."""

@@ -88,7 +88,7 @@ def _create(files: EncoderFiles) -> Any:
     elif files.config and "architecture" in read_json(files.config):
         model = timm.create_model(f"local-dir:{files.config.parent}", pretrained=True)
     else:
-        return foreign_model(files.weights, files.part, files.config and read_json(files.config))
+        return foreign_model(files.weights, files.part, read_json(files.config) if files.config else None)
     model.reset_classifier(0)  # only now: asked to drop it while loading, timm loads non-strictly
     return model
 

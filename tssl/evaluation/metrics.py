@@ -1,79 +1,83 @@
-"""Nearest-neighbour retrieval and the linear probe, on plain arrays."""
+"""Scores on plain arrays. `truth` is [row, class] bool, and `scores` is [row, class], higher for likelier."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score
 
-from tssl.datasets.folds import group_folds
-from tssl.search.exact import ExactSearch
-
-STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C, for features of unit length
-_ONE_FOLD_ABOVE = 5000
-
-
-def retrieval_hits(
-    gallery: np.ndarray,
-    gallery_labels: np.ndarray,
-    queries: np.ndarray,
-    labels: np.ndarray,
-    ks: tuple[int, ...],
-) -> np.ndarray:
-    """[query, len(ks)]: whether any of the first k neighbours has the query's class."""
-    _, rows = ExactSearch.over(gallery).search(queries, max(ks))
-    same = gallery_labels[rows] == labels[:, None]
-    return np.column_stack([same[:, :k].any(axis=1) for k in ks])
+KNN_K, KNN_TEMPERATURE = 20, 0.07  # DINO's
+_RESAMPLES, _RESAMPLE_CELLS = 1000, 2 * 10**9
 
 
 def top_hits(scores: np.ndarray, truth: np.ndarray, k: int) -> np.ndarray:
-    """[row]: whether a true class is among the k highest of [row, class] scores."""
-    return np.take_along_axis(truth, np.argsort(-scores, axis=1, kind="stable")[:, :k], axis=1).any(axis=1)
+    """[row]: whether a true class is among the k highest scores. One that was ruled out (-inf) is not."""
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(truth & (scores > -np.inf), best, axis=1).sum(axis=1) > 0
+
+
+def retrieval_hits(neighbours: np.ndarray, gallery: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """[query, rank]: whether a neighbour up to that rank shares a class with the query."""
+    same = [(gallery[rows] & truth).any(axis=1) for rows in neighbours.T]
+    return np.logical_or.accumulate(same).T
+
+
+def knn_votes(cosines: np.ndarray, neighbours: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+    """[query, class]: each neighbour votes for its classes with exp(cosine / temperature)."""
+    votes = np.zeros((len(cosines), gallery.shape[1]), np.float32)
+    for weights, rows in zip(np.exp((cosines.T - 1) / KNN_TEMPERATURE), neighbours.T, strict=True):
+        votes += weights[:, None] * gallery[rows]
+    return votes
+
+
+class AveragePrecision:
+    """Non-interpolated, as scikit-learn's. Sorting once makes resampling the rows cheap."""
+
+    def __init__(self, scores: np.ndarray, truth: np.ndarray) -> None:
+        self._classes = []
+        for score, true in zip(scores.T, truth.T, strict=True):
+            thresholds = np.unique(score[true])  # precision matters only where a positive enters
+            places = np.searchsorted(thresholds, score, side="right").astype(np.int32)
+            self._classes.append((places, np.flatnonzero(true), len(thresholds) + 1))
+        self._ones = np.ones(len(truth))
+
+    def __call__(self, weights: np.ndarray | None = None) -> np.ndarray:
+        """[class] in percent; NaN for a class without a positive."""
+        weights = self._ones if weights is None else weights
+        found = np.full(len(self._classes), np.nan)
+        for column, (places, positives, size) in enumerate(self._classes):
+            if total := weights[positives].sum():
+                hits = np.bincount(places[positives], weights[positives], size)[::-1]
+                taken = np.bincount(places, weights, size)[::-1].cumsum()
+                found[column] = 100 * (hits * hits.cumsum() / np.maximum(taken, 1)).sum() / total
+        return found
+
+
+def mean_of_known(values: np.ndarray) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else 0.0
 
 
 def mean_average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
     """In percent, over the classes that have a positive."""
-    present = np.flatnonzero(truth.any(axis=0))
-    return 100 * float(np.mean([average_precision_score(truth[:, c], scores[:, c]) for c in present] or [0]))
+    return mean_of_known(AveragePrecision(scores, truth)())
 
 
-def _path(
-    features: np.ndarray, labels: np.ndarray, strengths: tuple[float, ...]
-) -> Iterator[LogisticRegression]:
-    """Probes of rising C, each starting from the one before."""
-    probe = LogisticRegression(max_iter=500, warm_start=True)
-    for strength in strengths:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            warnings.filterwarnings("ignore", "The number of unique classes")
-            probe.set_params(C=strength).fit(features, labels)
-        yield probe
+def interval(score: Callable[[np.ndarray], np.ndarray | float], groups: np.ndarray, cells: int) -> np.ndarray:
+    """[..., 2]: the 95% interval of `score(weights of the rows)`, from resampling whole groups.
 
-
-def choose_strength(features: np.ndarray, labels: np.ndarray, groups: list[str]) -> float:
-    """The C that is most often right on held-out groups of the train split; of equals, the surest."""
-    right, sure = np.zeros((2, len(STRENGTHS)))
-    for held in group_folds(groups, 3)[: 1 if len(labels) > _ONE_FOLD_ABOVE else 3]:
-        if len(np.unique(labels[~held])) > 1:
-            for place, probe in enumerate(_path(features[~held], labels[~held], STRENGTHS)):
-                chances = probe.predict_proba(features[held])
-                right[place] += (probe.classes_[chances.argmax(1)] == labels[held]).sum()
-                sure[place] += chances[labels[held, None] == probe.classes_].sum()
-    return STRENGTHS[np.lexsort((sure, right))[-1]]
-
-
-def probe_predictions(
-    train: np.ndarray, labels: np.ndarray, groups: list[str], test: np.ndarray
-) -> np.ndarray:
-    """The classes that multinomial logistic regression, fitted and tuned on `train`, gives `test`."""
-    if len(np.unique(labels)) == 1:
-        return np.repeat(labels[:1], len(test))
-    if len(train) < train.shape[1]:
-        # Under an L2 penalty the weights lie in the span of the train vectors: same probe, fewer columns.
-        energy, axes = np.linalg.eigh((train @ train.T).astype(np.float64))
-        kept = energy > 1e-6 * energy.max()
-        if kept.any():
-            basis = train.T @ (axes[:, kept] / np.sqrt(energy[kept])).astype(np.float32)
-            train, test = train @ basis, test @ basis
-    return next(_path(train, labels, (choose_strength(train, labels, groups),))).predict(test)
+    `cells` is the cost of one call. Where few resamples are affordable, their spread stands in for tails.
+    """
+    members = np.unique(groups, return_inverse=True)[1]
+    rng, count, resamples = (
+        np.random.default_rng(0),
+        members.max() + 1,
+        max(30, _RESAMPLE_CELLS // (20 * cells)),
+    )
+    drawn = (
+        np.bincount(rng.integers(count, size=count), minlength=count)
+        for _ in range(min(_RESAMPLES, resamples))
+    )
+    values = np.array([score(times[members].astype(float)) for times in drawn])
+    if resamples >= _RESAMPLES:
+        return np.percentile(values, [2.5, 97.5], axis=0).T
+    centre, reach = score(np.ones(len(groups))), 1.96 * values.std(axis=0, ddof=1)
+    return np.clip(np.stack([centre - reach, centre + reach], axis=-1), 0, 100)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from sklearn.metrics import average_precision_score
 from torch import Tensor
 
 from tssl.cache.reader import FeatureCache
+from tssl.evaluation.metrics import mean_average_precision
 from tssl.models.temporal import TemporalModel
 from tssl.pretext import losses, samplers
 from tssl.pretext.batches import Batch
@@ -50,8 +50,8 @@ def loss_terms(model: TemporalModel, batch: Batch, extra: Loss | None = None) ->
 
 
 def ofl_scores(logits: np.ndarray, replaced: np.ndarray) -> dict[str, float]:
-    precision = average_precision_score(replaced.ravel(), logits.ravel()) if replaced.any() else 0
-    return {"ofl_ap": 100 * float(precision), "ofl_chance": 100 * float(replaced.mean())}
+    precision = mean_average_precision(logits.reshape(-1, 1), replaced.reshape(-1, 1))
+    return {"ofl_ap": precision, "ofl_chance": 100 * float(replaced.mean())}
 
 
 def tsp_scores(logits: np.ndarray, classes: np.ndarray) -> dict[str, float]:

@@ -106,7 +106,8 @@ class Classifier:
         self, collection: Collection, videos: np.ndarray, progress: Progress
     ) -> dict[str, np.ndarray]:
         """[class] for each video, by id: the mean over evenly spaced clips and their crops."""
-        model, size, found = self.model.eval(), _VIDEOS_AT_ONCE * ranks.count(), {}
+        model, size = self.model.eval(), _VIDEOS_AT_ONCE * ranks.count()
+        found: dict[str, np.ndarray] = {}
 
         def draws() -> Iterator[Draw]:
             for start in range(0, len(videos), size):

@@ -40,7 +40,7 @@ class Collection:
 
         def look(source: Source) -> tuple[str, Survey | str]:
             try:
-                known = stored.get(source.id)
+                known = stored.get(source.id, {})
                 fresh = known and source.path.exists() and known["stamp"] == source.stamp()
                 return source.id, Survey(**known) if fresh else survey(source)
             except VideoError as error:

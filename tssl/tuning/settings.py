@@ -61,7 +61,7 @@ class JointSettings(FrameSettings, TemporalSettings):
 
     def for_head(self) -> TemporalSettings:
         values = {field.name: getattr(self, field.name) for field in fields(TemporalSettings)}
-        return TemporalSettings(**values | {"contrast": 0.0})
+        return replace(TemporalSettings(**values), contrast=0.0)
 
 
 @dataclass(frozen=True)

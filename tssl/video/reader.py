@@ -62,10 +62,16 @@ def read_frames(
         raise VideoError(path, "no frame of it decodes; copy it again or re-encode it")
 
 
+def _header(path: Path) -> tuple[float, float]:
+    with as_video_error(path):
+        return (len(frame_files(path)), DEFAULT_FPS) if path.is_dir() else pyav_decoder.header_length(path)
+
+
+def nominal_fps(path: Path) -> float:
+    return _header(path)[1]
+
+
 def estimate_frames(path: Path, frame_step: int, fps: float | None) -> int:
     """About how many frames `read_frames` will yield, without decoding."""
-    with as_video_error(path):
-        frames, rate = (
-            pyav_decoder.header_length(path) if path.is_file() else (len(frame_files(path)), DEFAULT_FPS)
-        )
+    frames, rate = _header(path)
     return max(1, math.ceil(frames * min(1, fps / rate) if fps else frames / frame_step))

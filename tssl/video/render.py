@@ -42,8 +42,8 @@ def _batch_of(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None]
 
 
-def resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    return _resize(_batch_of(pixels), height, width, "bicubic")[0].numpy()
+def resized(pixels: np.ndarray, height: int, width: int, mode: str = "bicubic") -> np.ndarray:
+    return _resize(_batch_of(pixels), height, width, mode)[0].numpy()
 
 
 def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:

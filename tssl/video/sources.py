@@ -73,12 +73,14 @@ def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
 def _listed(list_file: Path) -> Iterator[Path]:
     for line in read_text(list_file).splitlines():
         line = line.strip()
-        if not line or line.startswith("#"):
-            continue
         # As typed; else without the numeric labels of UCF101 and MMAction2 lists, quotes and backslashes.
         cleaned = re.sub(r"([\s,;]+-?\d+)+$", "", line).strip("\"'").replace("\\", "/")
-        path = list_file.parent / os.path.expanduser(line if (list_file.parent / line).exists() else cleaned)
+        path = list_file.parent / os.path.expanduser(
+            line if os.path.exists(list_file.parent / line) else cleaned
+        )
         path = Path(os.path.normpath(path))
+        if not line or (line[0] == "#" and not os.path.exists(path)):  # some of HMDB51's names start with #
+            continue
         yield from _walk(path) if path.is_dir() else [path]
 
 

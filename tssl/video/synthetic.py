@@ -1,28 +1,16 @@
 """Generated clips for the demo and the tests. Their classes differ only in motion."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import av
 import numpy as np
 from PIL import Image, ImageDraw
 
+from tssl.video.writer import write_video
+
 # Each class is the one beside it played backwards, so no single frame tells the two apart.
 MOTIONS = ("grow", "shrink", "rise", "fall", "split", "merge")
-
-
-def write_video(path: Path, frames: Iterable[np.ndarray], fps: int = 25, preset: str = "veryfast") -> None:
-    """Encode [height, width, 3] uint8 frames as H.264."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", fps, options={"crf": "20", "preset": preset})
-        stream.cctx.thread_count = 1  # the same bytes on any machine
-        for index, pixels in enumerate(frames):
-            if index == 0:
-                stream.cctx.height, stream.cctx.width = pixels.shape[:2]
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")))
-        container.mux(stream.encode())
 
 
 def motion_frames(motion: str, rng: np.random.Generator, frames: int, size: int) -> Iterator[np.ndarray]:

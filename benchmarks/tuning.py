@@ -1,0 +1,151 @@
+"""Training on pixels against plain PyTorch loops, and the cache against both.
+
+python benchmarks/tuning.py OUT      (the folder of a finished `tssl run`, whose videos are still in place)
+"""
+
+import resource
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from extraction import opencv_images
+from harness import ENCODER, parser, report, run_parts, seconds
+from stage_two import PlainHead
+from torchvision import transforms
+
+import tssl
+from tssl.hardware import pick_device
+from tssl.models.temporal import TemporalModel
+from tssl.pretext import losses
+from tssl.pretext.batches import derive
+from tssl.pretext.settings import temporal_settings
+from tssl.progress import SILENT
+from tssl.training.loop import Schedule, Stepper
+from tssl.training.temporal import TemporalTask
+from tssl.tuning.collection import Collection
+from tssl.tuning.pretrain import make_task
+from tssl.tuning.session import Start
+from tssl.tuning.settings import FrameSettings
+from tssl.tuning.tasks import projection_head
+from tssl.tuning.trainable import unfreeze
+from tssl.video.sources import Source
+
+EACH_FRAME = transforms.Compose(
+    [
+        transforms.RandomResizedCrop(224, (0.35, 0.85)),
+        transforms.RandomHorizontalFlip(),
+        transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8),
+        transforms.RandomGrayscale(0.2),
+        transforms.ToTensor(),
+        transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
+        transforms.RandomErasing(0.25),
+    ]
+)
+
+
+def some_videos(arguments: Namespace) -> list[Source]:
+    cache = tssl.FeatureCache.open(arguments.out / "cache")
+    return [Source(video, cache.source(video)) for video in cache.video_ids[:: max(1, len(cache) // 64)]]
+
+
+def plain_loop(sources: list[Source], batch: int, frames: int, blocks: int | None, joint: bool) -> Callable:
+    """fp32, OpenCV and torchvision. A joint step has three clips of each video, and the paper's head."""
+    device, rng = pick_device(), np.random.default_rng(0)
+    encoder = timm.create_model(ENCODER, pretrained=True, num_classes=0)
+    unfreeze(encoder, blocks)
+    project, head = projection_head(encoder.num_features), PlainHead(encoder.num_features)
+    optimiser = torch.optim.Adam(torch.nn.ModuleList([encoder, project, head]).to(device).parameters(), 1e-4)
+
+    def clips(source: Source) -> torch.Tensor:
+        images = list(opencv_images(source.path))
+        chosen = np.sort(rng.choice(len(images), frames, replace=False))
+        return torch.stack([EACH_FRAME(images[n]) for _ in range(2 + joint) for n in chosen])
+
+    def step() -> None:
+        crops = torch.cat([clips(sources[n]) for n in rng.choice(len(sources), batch, replace=False)])
+        tokens = encoder(crops.to(device)).unflatten(0, (batch, -1, frames))
+        first, second = project(tokens[:, :2].flatten(0, 2)).unflatten(0, (batch, 2, frames)).unbind(1)
+        loss = losses.cross_clip_loss(first, second, 0.1) + losses.within_clip_loss(first, second, 0.1)
+        if joint:
+            targets = torch.randint(2, (batch, 8), device=device)
+            loss = loss + head(tokens[:, 0], targets, tokens[:, 2], targets[:, 1:])
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+
+    return step
+
+
+def stage_one(arguments: Namespace, scratch: Path) -> None:
+    """clips per second, each 2 views of 4 frames; the same blocks learn on both sides"""
+    sources, device = some_videos(arguments), pick_device()
+    for name, blocks, batch in (("the last 2 blocks (default)", 2, 16), ("every block", None, 8)):
+        settings, start = FrameSettings(blocks=blocks, batch=batch), Start.load({}, scratch, SILENT)
+        collection = Collection.of(sources, start.spec, None, SILENT)
+        plain = plain_loop(sources, batch, settings.frames, blocks, False)
+        with make_task(start, collection, {"train": np.arange(len(sources))}, settings, device) as task:
+            stepper, numbers = Stepper(task, Schedule.of(settings, 1), device), count()
+            stepper(next(numbers), 1e-5)
+            times, task.loader.waited = [], 0.0
+            for _ in range(2):
+                times.append([seconds(lambda s=stepper, n=numbers: s(next(n), 1e-5), 4), seconds(plain)])
+            ours, usual = np.min(times, axis=0)
+            waited = task.loader.waited / (4 * np.sum(times, axis=0)[0])
+        report(
+            name,
+            f"{batch / ours:.2f} against {batch / usual:.2f}: {usual / ours:.1f}x; data wait {waited:.1%}",
+        )
+
+
+def cache_against_joint(arguments: Namespace, scratch: Path) -> None:
+    """videos per second with the paper's head, and the total with extraction"""
+    cache, device = tssl.FeatureCache.open(arguments.out / "cache"), pick_device()
+    joint = 4 / seconds(plain_loop(some_videos(arguments), 4, 8, None, True), 2)
+    settings = derive(temporal_settings("paper"), cache, cache.video_ids)
+    task = TemporalTask(
+        TemporalModel(cache.dim, settings).to(device), cache, {"train": cache.video_ids}, None, device
+    )
+    cached = settings.batch / seconds(
+        partial(Stepper(task, Schedule.of(settings, 1), device), 0, 1e-4), 9, True
+    )
+    report("a plain fp32 joint step", f"{joint:.3f}")
+    report("a step on the cache", f"{cached:.0f}: {cached / joint:,.0f}x")
+    renamed = [Source(f"again/{source.id}", source.path) for source in some_videos(arguments)[::2]]
+    done = tssl.extract(renamed, scratch / "cache", like=cache.path)
+    each = done.seconds / len(renamed)
+    report("80 epochs, with extraction", f"{80 / joint / (each + 80 / cached):.0f}x")
+    report("the cache breaks even at epoch", f"{each / (1 / joint - 1 / cached):.2f}")
+
+
+def memory(arguments: Namespace, scratch: Path) -> None:
+    """peak GB of one joint step with the paper's preset and random weights, at batch --batch"""
+    videos = scratch / "videos.txt"
+    videos.write_text("\n".join(str(source.path) for source in some_videos(arguments)[: arguments.batch]))
+    for name in ("vit_base_patch16_224", "vit_large_patch16_224"):
+        timm.models.save_for_hf(
+            timm.create_model(name, num_classes=0), scratch / name, safe_serialization=True
+        )
+        command = [
+            Path(sys.executable).with_name("tssl"),
+            "pretrain-joint",
+            videos,
+            "--out",
+            scratch / f"{name}.out",
+        ]
+        options = ["--encoder", scratch / name, "--preset", "paper", "--steps", "1", "--set", "holdout=0"]
+        took = seconds(partial(subprocess.check_output, [*command, *options]))
+        report(name, f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6:.1f}, in {took:.0f} s")
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("out", type=Path)
+    options.add_argument("--batch", type=int, default=2)
+    run_parts(options.parse_args(), stage_one, cache_against_joint, memory)

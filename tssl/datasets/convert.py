@@ -1,0 +1,67 @@
+"""`tssl dataset`: official annotations to a dataset table."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from tssl.artefact import PathLike, write_file
+from tssl.datasets.official import READERS, Annotations
+from tssl.datasets.table import Row, table_text
+from tssl.errors import SettingError, TsslError, check_choice, check_range
+from tssl.progress import SILENT, Progress
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    rows: list[Row]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def splits(self) -> dict[str, int]:
+        return dict(Counter(row.split for row in self.rows))
+
+    @property
+    def labels(self) -> list[str]:
+        return sorted({label for row in self.rows for label in row.label.split("|")} - {""})
+
+
+def make_table(
+    name: str,
+    annotations: PathLike,
+    out: PathLike,
+    *,
+    split: int = 1,
+    overwrite: bool = False,
+    progress: Progress = SILENT,
+) -> Table:
+    """Write the table of a data set. A different file at `out` is replaced only with `overwrite`."""
+    name, path, out = name.lower().replace("_", "-"), Path(annotations), Path(out)
+    check_choice("the data set", name, tuple(READERS))
+    check_range("split", split, 1, 3)
+    if split != 1 and name not in ("ucf101", "hmdb51", "jhmdb"):
+        raise SettingError(f"{name} has one split; leave --split out")
+    if not path.exists():
+        raise TsslError(f"{path} does not exist; give the folder of the official annotations")
+    rows: dict[str, Row] = {}
+    for row in READERS[name](Annotations(path, split)):
+        if (other := rows.setdefault(row.video, row)) != row:
+            clash = (
+                f"in both {other.split} and {row.split}"
+                if other.split != row.split
+                else "listed with two labels"
+            )
+            raise TsslError(f"{path}: {row.video} is {clash}; keep one")
+    if not rows:
+        raise TsslError(f"{path} names no video of {name}; check the data set's name and the path")
+    table = Table(out, sorted(rows.values(), key=lambda row: (row.split != "train", row.split, row.video)))
+    text = table_text(table.rows).encode(errors="surrogateescape")
+    if out.exists() and not overwrite and out.read_bytes() != text:
+        raise TsslError(f"{out} exists and holds something else; choose a new name, or add --overwrite")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_file(out, text)
+    if len(table.splits) == 1 and table.rows[0].split:
+        progress.note(f"{path} has only {table.rows[0].split} rows; evaluation needs train, and test or val.")
+    return table

@@ -1,0 +1,129 @@
+"""The linear probe: scikit-learn's logistic regression, by L-BFGS in PyTorch on whitened coordinates."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tssl.datasets.folds import group_folds
+from tssl.evaluation.metrics import mean_average_precision, top_hits
+from tssl.hardware import has_bf16
+
+STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C, for features of unit length
+_ONE_FOLD_ABOVE = 5000
+_LARGE = 5 * 10**9  # rows x columns x classes, from which bf16 and a looser stop pay
+_BASIS_ROWS = 16_384
+
+
+def _basis(centred: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The principal axes [dim, axis], and the variance along each."""
+    if rows >= centred.shape[1]:
+        energy, axes = torch.linalg.eigh((centred.T @ centred).double())
+    else:  # under an L2 penalty the weights lie in the span of the rows
+        energy, axes = torch.linalg.eigh((centred @ centred.T).double())
+        kept = energy > 1e-6 * energy.max()
+        energy, axes = energy[kept], centred.T.double() @ (axes[:, kept] / energy[kept].sqrt())
+    return axes.float(), energy.float().clamp(min=0) / len(centred)
+
+
+class LinearProbe:
+    """Multinomial, or one against the rest for several labels. Each fit starts from the one before."""
+
+    def __init__(self, features: np.ndarray, truth: np.ndarray, multi_label: bool, device: torch.device):
+        self.present, self.multi_label = truth.sum(axis=0) > 0, multi_label
+        self.large = features.size * int(self.present.sum()) > _LARGE
+        rows, self.truth = (
+            torch.from_numpy(features).to(device),
+            torch.from_numpy(truth[:, self.present]).to(device),
+        )
+        self.mean = rows.mean(0)
+        self.axes, self.variance = _basis(rows[:: -(-len(rows) // _BASIS_ROWS)] - self.mean, len(rows))
+        self.dtype = torch.bfloat16 if self.large and has_bf16(device) else torch.float32
+        size = 2048 if device.type == "cpu" else 65_536
+        self.chunks = [((chunk - self.mean) @ self.axes).to(self.dtype) for chunk in rows.split(size)]
+        self.positives = [chunk.nonzero(as_tuple=True) for chunk in self.truth.split(size)]
+        shares = (self.truth.sum(0) / len(rows)).clamp(1e-6, 1 - 1e-6)
+        self.weights = torch.zeros(len(self.variance), len(shares), device=device)
+        self.bias = shares.logit() if multi_label else shares.log()
+        self.curvature = (shares * (1 - shares)).clamp(min=1e-6)
+
+    def _loss(self, weights: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The summed loss, and its gradients for the weights and the bias."""
+        loss = torch.zeros((), dtype=torch.float64, device=bias.device)
+        for_weights, for_bias, rounded = (
+            torch.zeros_like(weights),
+            torch.zeros_like(bias),
+            weights.to(self.dtype),
+        )
+        for chunk, positives in zip(self.chunks, self.positives, strict=True):
+            logits = (chunk @ rounded).float().add_(bias)
+            if self.multi_label:
+                loss += F.softplus(logits).sum() - logits[positives].sum()
+                errors = logits.sigmoid_()
+            else:
+                errors = logits.softmax(1)
+                loss -= errors[positives].clamp(min=1e-30).log().sum()
+            errors[positives] -= 1
+            for_weights += chunk.T @ errors.to(self.dtype)
+            for_bias += errors.sum(0)
+        return loss, for_weights, for_bias
+
+    def fit(self, strength: float) -> "LinearProbe":
+        count = len(self.truth)
+        # In these coordinates the loss curves about equally in every direction.
+        scale = (0.5 * self.curvature * self.variance[:, None] + 1 / (strength * count)).rsqrt()
+        scale = torch.cat([scale, (0.5 * self.curvature).rsqrt()[None]])
+        scaled = torch.cat([self.weights, self.bias[None]]) / scale
+
+        def objective() -> float:
+            weights, bias = (scaled * scale).split([len(self.weights), 1])
+            loss, for_weights, for_bias = self._loss(weights, bias[0])
+            scaled.grad = torch.cat([for_weights + weights / strength, for_bias[None]]) * scale / count
+            return float(loss + weights.square().sum() / (2 * strength)) / count
+
+        tolerance = 3e-4 if self.large else 1e-6
+        torch.optim.LBFGS(
+            [scaled], max_iter=300, tolerance_change=tolerance, history_size=10, line_search_fn="strong_wolfe"
+        ).step(objective)
+        self.weights, self.bias = (scaled * scale)[:-1], (scaled * scale)[-1]
+        return self
+
+    def chances(self, features: np.ndarray) -> np.ndarray:
+        """[row, class] logarithms of chances (for several labels, of odds); -inf for a class not in train."""
+        logits = (torch.from_numpy(features).to(self.mean) - self.mean) @ (
+            self.axes @ self.weights
+        ) + self.bias
+        found = np.full((len(features), len(self.present)), -np.inf, np.float32)
+        found[:, self.present] = (logits if self.multi_label else logits.log_softmax(1)).cpu().numpy()
+        return found
+
+
+def choose_strength(
+    features: np.ndarray, truth: np.ndarray, groups: list[str], multi_label: bool, device: torch.device
+) -> float:
+    """The C that scores best on held-out groups of the train split; of equals, the surest."""
+    right, sure = np.zeros((2, len(STRENGTHS)))
+    for held in group_folds(groups, 3)[: 1 if len(truth) > _ONE_FOLD_ABOVE else 3]:
+        if truth[~held].any():
+            probe = LinearProbe(features[~held], truth[~held], multi_label, device)
+            for place, strength in enumerate(STRENGTHS):
+                chances = probe.fit(strength).chances(features[held])
+                if multi_label:
+                    right[place] += mean_average_precision(chances, truth[held])
+                else:
+                    right[place] += top_hits(chances, truth[held], 1).sum()
+                    sure[place] += np.exp(chances[truth[held]]).sum()
+    return STRENGTHS[np.lexsort((sure, right))[-1]]
+
+
+def probe_scores(
+    train: np.ndarray,
+    truth: np.ndarray,
+    groups: list[str],
+    test: np.ndarray,
+    multi_label: bool,
+    device: torch.device,
+) -> np.ndarray:
+    """[test row, class], from a probe that is fitted and tuned on `train` alone."""
+    strength = choose_strength(train, truth, groups, multi_label, device)
+    return LinearProbe(train, truth, multi_label, device).fit(strength).chances(test)

@@ -1,0 +1,65 @@
+"""Which rows of a table query which."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tssl.artefact import PathLike
+from tssl.datasets.folds import group_folds
+from tssl.datasets.labels import label_matrix
+from tssl.datasets.table import Row
+from tssl.errors import TsslError
+
+MAX_FOLDS = 10
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Labelled rows, and for each fold which of them are its gallery and which its queries."""
+
+    rows: list[Row]
+    folds: list[tuple[np.ndarray, np.ndarray]]
+    description: str
+
+    @property
+    def video_ids(self) -> list[str]:
+        return [row.video for row in self.rows]
+
+    @cached_property
+    def asked(self) -> np.ndarray:
+        """The rows that are queries, fold by fold."""
+        return np.concatenate([np.flatnonzero(asked) for _, asked in self.folds])
+
+    @property
+    def queries(self) -> list[str]:
+        return [self.rows[row].video for row in self.asked]
+
+    @cached_property
+    def labels(self) -> tuple[list[str], np.ndarray, bool]:
+        """As from `label_matrix`."""
+        return label_matrix(self.rows, "the table")
+
+
+def cross_validation(rows: list[Row], folds: int, table: PathLike) -> Protocol:
+    held = group_folds([row.group for row in rows], folds)
+    if len(held) < 2:
+        raise TsslError(f"{table} has one group, and cross-validation needs two; add a split column")
+    kind = "leaving one group out" if len(held) == len({row.group for row in rows}) else "by group"
+    return Protocol(rows, [(~h, h) for h in held], f"{len(rows):,} videos in {len(held)} folds, {kind}")
+
+
+def make_protocol(rows: list[Row], table: PathLike) -> Protocol:
+    """Test rows query train rows (val rows, if there are no test rows); groups alone are cross-validated."""
+    splits = {row.split for row in rows}
+    asked = "test" if "test" in splits else "val"
+    rows = [row for row in rows if row.split in ("", "train", asked)]
+    label_matrix(rows, table)  # refuses labels that cannot be scored
+    if splits == {""}:
+        return cross_validation(rows, MAX_FOLDS, table)
+    train = np.array([row.split == "train" for row in rows])
+    if train.all() or not train.any():
+        raise TsslError(f"{table} has no {'test' if train.all() else 'train'} row with a video; add some")
+    return Protocol(
+        rows, [(train, ~train)], f"{(~train).sum():,} {asked} against {train.sum():,} train videos"
+    )

@@ -1,0 +1,153 @@
+"""What masks and pose share: patch tokens in a stream, propagation, and the output folder."""
+
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tssl.artefact import claim_folder, fingerprint, new_file, new_folder, read_json, write_json
+from tssl.encoder.choice import MIN_CROPS_TO_CONVERT, float_engine, half_precision
+from tssl.encoder.engine import Engine
+from tssl.encoder.info import DEFAULT_ENCODER
+from tssl.encoder.model import load_encoder
+from tssl.encoder.patches import PatchEncoder, patch_size
+from tssl.errors import VideoError, check_choice, check_range
+from tssl.hardware import pick_device
+from tssl.progress import Progress
+from tssl.propagation.nearest import Propagator
+from tssl.video import render
+from tssl.video.reader import estimate_frames, nominal_fps, read_frames
+from tssl.video.sources import Source
+from tssl.video.writer import video_writer
+
+MAX_PATCHES = 50_000  # of one frame; attention's cost is their square
+
+
+@dataclass(frozen=True)
+class PropagationSettings:
+    size: int  # of the short side for masks, and of both for pose
+    encoder: str = DEFAULT_ENCODER
+    layer: int | None = None
+    radius: int | None = None  # in patches; None: 12, and more in proportion above a size of 480
+    refine: bool = False  # masks: a soft first mask, and edges that follow the frame's
+    precision: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_range("size", self.size, 32, 2160)
+        check_range("radius", 1 if self.radius is None else self.radius, 1, 1000)
+        check_choice("precision", self.precision, ("auto", "fp32"))
+
+
+@dataclass(frozen=True)
+class Job:
+    """One video. `run(tracker, folder, show)` fills the folder, shows each overlay, and gives scores."""
+
+    name: str
+    video: Path
+    given: list[Path]  # the annotations, so that a changed one is noticed
+    run: Callable[["Tracker", Path, Callable[[np.ndarray], None]], dict[str, Any]]
+
+
+class Tracker:
+    def __init__(self, settings: PropagationSettings, device: str, progress: Progress) -> None:
+        self.settings, self.device = settings, pick_device(device)
+        self.encoder = load_encoder(settings.encoder, None, progress)
+        self.patch = patch_size(self.encoder)
+        self._engines: dict[tuple[int, int], Engine] = {}
+
+    def engine(self, shape: tuple[int, int]) -> Engine:
+        if shape not in self._engines:
+            precision = half_precision(self.device) if self.settings.precision == "auto" else "fp32"
+            patches = PatchEncoder(self.encoder, *shape, self.settings.layer)
+            self._engines = {
+                shape: float_engine(patches, shape, precision, self.device, MIN_CROPS_TO_CONVERT)
+            }
+        return self._engines[shape]
+
+    def _tokens(self, video: Path, shape: tuple[int, int]) -> Iterator[tuple[np.ndarray, Tensor]]:
+        if shape[0] * shape[1] > MAX_PATCHES * self.patch**2:
+            raise VideoError(video, f"its frames would have over {MAX_PATCHES:,} patches; lower the size")
+        engine = self.engine(shape)
+
+        def embed(pixels: np.ndarray) -> tuple[np.ndarray, Tensor]:
+            tokens = engine.embed(engine.upload([render.resized(pixels, *shape, "bilinear")]))
+            return pixels, torch.from_numpy(tokens[0])
+
+        waiting: deque[Future[tuple[np.ndarray, Tensor]]] = deque()
+        with engine.pool() as pool, closing(read_frames(video)) as frames:
+            for frame in frames:
+                waiting.append(pool.submit(embed, frame.pixels))
+                if len(waiting) > engine.workers:
+                    yield waiting.popleft().result()
+            yield from (future.result() for future in waiting)
+
+    def follow(
+        self, video: Path, shape: tuple[int, int], first: Callable[[int, int], Tensor]
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Each frame and its soft labels. `first` makes the first frame's, for a grid of rows and columns."""
+        radius, propagator = self.settings.radius or max(12, round(self.settings.size / 40)), None
+        for pixels, tokens in self._tokens(video, shape):
+            if propagator is None:
+                labels = first(*tokens.shape[:2]).to(self.device)
+                propagator = Propagator(tokens.to(self.device), labels, radius)
+            else:
+                labels = propagator.step(tokens.to(self.device))
+            yield pixels, labels
+
+
+def carry_out(
+    jobs: Sequence[Job], out: Path, settings: PropagationSettings, device: str, progress: Progress
+) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+    """Each job's scores, and the causes of those that failed. A rerun keeps what is finished."""
+    tracker = Tracker(settings, device, progress)
+    results: dict[str, dict[str, Any]] = {}
+    skipped: dict[str, str] = {}
+    claim_folder(out, "propagation")
+    done = 0
+
+    def work(job: Job) -> dict[str, Any]:
+        total = done + estimate_frames(job.video, 1, None) * (len(jobs) - len(results) - len(skipped))
+        stamps = [Source("", path).stamp() for path in (job.video, *job.given)]
+        key = fingerprint([asdict(settings), tracker.encoder.info.weights, stamps])
+        folder, record = out / job.name, out / f"{job.name}.result.json"
+        if record.exists() and (stored := read_json(record))["key"] == key:
+            return stored["scores"]
+        record.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        with (
+            new_folder(folder) as fresh,
+            new_file(out / f"{job.name}.mp4") as overlay,
+            video_writer(overlay, nominal_fps(job.video)) as add,
+        ):
+
+            def show(pixels: np.ndarray) -> None:
+                nonlocal done
+                add(pixels)
+                done += 1
+                progress.update(done, max(done, total))
+
+            scores = job.run(tracker, fresh, show)
+        write_json(record, {"key": key, "scores": scores})
+        return scores
+
+    progress.start("Propagating", "frames", 1)
+    try:
+        for job in jobs:
+            try:
+                results[job.name] = work(job)
+            except VideoError as error:
+                if len(jobs) == 1:
+                    raise
+                skipped[job.name] = error.cause
+                progress.note(f"Skipped {error}")
+    finally:
+        progress.finish()
+    return results, skipped
