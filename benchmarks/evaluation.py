@@ -105,7 +105,7 @@ def memory(arguments: Namespace, scratch: Path) -> None:
     )
     frames = [frame.pixels for frame in tssl.read_frames(video)]
     for length in (80, 800):
-        write_video(scratch / "video.mp4", islice(cycle(frames), length), preset="ultrafast")
+        write_video(scratch / "video.mp4", islice(cycle(frames), length))
         peak = subprocess.check_output(
             [sys.executable, "-c", script, scratch / "video.mp4", scratch / "out", first]
         )

@@ -165,7 +165,7 @@ def memory(arguments: Namespace, scratch: Path) -> None:
     peaks = []
     for minutes in (1, 10):
         video = scratch / f"{minutes}.mp4"
-        write_video(video, islice(cycle(frames), minutes * 60 * 25), preset="ultrafast")
+        write_video(video, islice(cycle(frames), minutes * 60 * 25))
         command = [sys.executable, "-c", script, video, scratch / str(minutes)]
         peaks.append(int(subprocess.check_output(command)) / 1024)
         report(f"{minutes} min", f"{peaks[-1]:.0f}: {peaks[-1] / peaks[0]:.3f}x")

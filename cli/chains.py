@@ -26,10 +26,12 @@ def _show_run(result: "Run") -> None:
     tables.show_head(result.head)
     if result.scores:
         tables.show_scores(result.scores)
+    say(f"The report is {result.index.path.with_name('report.html')}.")
     say(
         "Next: "
         + shlex.join(["tssl", "retrieve", result.index.video_ids[0], "--index", str(result.index.path)])
     )
+    say("  or: " + shlex.join(["tssl", "serve", "--index", str(result.index.path)]))
     o.exit_if_skipped(result.extraction.skipped)
 
 

@@ -11,18 +11,23 @@ import rich.progress
 from rich.console import Console
 from rich.text import Text
 
+from tssl.launch import under_torchrun
 from tssl.progress import Progress
 
-# Under torchrun every rank has the same to say, so only errors come from more than one.
-_QUIET = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
+# Under torchrun the trainers' ranks all have the same to say, so only errors come from more than one.
+_FOLLOWS = under_torchrun() and os.environ["RANK"] != "0"
 
 # File names are text: nothing in them is markup, an emoji code or a place to wrap.
 out = Console(
-    width=None if sys.stdout.isatty() else 1000, quiet=_QUIET, markup=False, emoji=False, highlight=False
+    width=None if sys.stdout.isatty() else 1000, quiet=_FOLLOWS, markup=False, emoji=False, highlight=False
 )
 err = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 _LOG_SECONDS = 30
+
+
+def speak_on_every_rank() -> None:
+    out.quiet = False
 
 
 def plain(text: object) -> str:
@@ -39,20 +44,22 @@ def warn(text: object, style: str = "") -> None:
 
 
 def show_json(value: Any) -> None:
-    if not _QUIET:
+    if not out.quiet:
         sys.stdout.write(json.dumps(value, indent=1) + "\n")
 
 
 class ConsoleProgress(Progress):
     """A bar with rate and time left on a terminal; in a log, a line every half minute."""
 
+    _drawn = err.is_terminal and not _FOLLOWS
     _bar: rich.progress.Progress | None = None
 
     def note(self, text: str) -> None:
-        if not _QUIET:
+        if not out.quiet:
             warn(text)
 
     def start(self, label: str, unit: str, total: int, done: int = 0) -> None:
+        self.finish()
         self._label, self._unit, self._first = label, unit, done
         self._started = self._logged = time.monotonic()
         self._bar = rich.progress.Progress(
@@ -65,7 +72,7 @@ class ConsoleProgress(Progress):
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("", total=total, completed=done)
-        if err.is_terminal and not _QUIET:
+        if self._drawn:
             self._bar.start()
 
     def update(self, done: int, total: int) -> None:
@@ -75,7 +82,7 @@ class ConsoleProgress(Progress):
         status = f"{done:,}/{total:,} {self._unit}, {rate:,.1f}/s, {left} left"
         assert self._bar is not None
         self._bar.update(self._task, completed=done, total=total, description=status)
-        if not err.is_terminal and now - self._logged > _LOG_SECONDS:
+        if not self._drawn and now - self._logged > _LOG_SECONDS:
             self._logged = now
             self.note(f"{self._label}: {status}")
 

@@ -1,5 +1,6 @@
 """The entry point. Each command calls one function of `tssl`, whose slow imports wait until it is used."""
 
+import signal
 import sys
 
 import typer
@@ -24,6 +25,7 @@ app.add_typer(propagating.app, name="propagate")
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C: finished work is stored first
     try:
         app()
     except TsslError as error:

@@ -52,6 +52,8 @@ Head = Annotated[Path | None, Option(help="A folder made by `tssl pretrain-tempo
 TrainRows = Annotated[Path | None, Option(help="A table: use only its train rows, and no label.")]
 Table = Annotated[Path, Option(help="A CSV with video, label, and split or group.")]
 MovedVideos = Annotated[Path | None, Option(help="Where the videos are now, if they are needed and moved.")]
+Index = Annotated[Path, Option(help="A folder made by `tssl index`.")]
+Replace = Annotated[bool, Option("--overwrite", help="Replace another file of that name.")]
 Json = Annotated[bool, Option("--json", help="Write JSON alone to standard output.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 

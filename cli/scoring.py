@@ -13,7 +13,7 @@ from tssl.datasets.official import READERS
 
 from . import options as o
 from . import tables
-from .console import ConsoleProgress, say, show_json
+from .console import ConsoleProgress, say, show_json, warn
 
 app = typer.Typer()
 
@@ -24,7 +24,7 @@ def dataset(
     annotations: Annotated[Path, Argument(help="The official files or their folder; or the videos' folder.")],
     out: Annotated[Path, Option(help="The CSV to write.")],
     split: Annotated[int, Option(help="Which of the three splits of UCF101, HMDB51 or JHMDB.")] = 1,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace another file of that name.")] = False,
+    overwrite: o.Replace = False,
 ) -> None:
     """Turn a data set's own annotations into a dataset table."""
     table = tssl.make_table(
@@ -41,15 +41,21 @@ def evaluate(
     cache: o.Cache,
     dataset: o.Table,
     head: o.Head = None,
+    report: Annotated[
+        Path | None, Option(help="The HTML report.", show_default="tssl-report.html; none with --json")
+    ] = None,
     per_class: Annotated[bool, Option("--per-class", help="Also list each class's scores.")] = False,
     json: o.Json = False,
     device: o.Device = "auto",
 ) -> None:
     """Score static, drift, temporal and fused features by retrieval and a linear probe."""
-    scores = tssl.evaluate(cache, dataset, head, device=device, progress=ConsoleProgress())
+    report = report or (None if json else Path("tssl-report.html"))
+    scores = tssl.evaluate(cache, dataset, head, report=report, device=device, progress=ConsoleProgress())
     (show_json if json else tables.show_scores)(scores)
     if per_class and not json:
         tables.show_classes(scores)
+    if report:
+        warn(f"The report is {report}.")
 
 
 @app.command()

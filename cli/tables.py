@@ -8,17 +8,16 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
+from tssl.evaluation.names import HEADINGS, heading, pretext_text
+
 from .console import out, plain, say
 
 if TYPE_CHECKING:
     from tssl.ablation.report import Ablation
     from tssl.cache.extract import Extraction
     from tssl.models.head import Head
-    from tssl.search.index import Hit
+    from tssl.search.moments import Hit
     from tssl.tuning.pretrain import TrainedEncoder
-
-_HEADINGS = {"r1": "R@1", "r5": "R@5", "r10": "R@10", "linear_top1": "linear", "linear_top5": "top-5"}
-_HEADINGS |= {"knn_top1": "kNN", "map": "mAP"}
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -33,24 +32,17 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     out.print(table)
 
 
-def show_extraction(result: "Extraction") -> None:
-    done = f"{len(result.extracted):,} extracted"
+def show_extraction(result: "Extraction", verb: str = "extracted") -> None:
+    done = f"{len(result.extracted):,} {verb}"
     if result.crops:
         done += f" in {result.seconds:,.0f} s ({result.crops / result.seconds:,.1f} crops/s)"
     say(f"{result.cache.path}: {done}, {result.unchanged:,} unchanged, {len(result.skipped):,} skipped.")
 
 
-def _pretext(scores: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{name} {scores[key]:.1f} (chance {scores[chance]:.1f})" if scores[key] is not None else f"no {name}"
-        for name, key, chance in (("OFL AP", "ofl_ap", "ofl_chance"), ("TSP top-1", "tsp_top1", "tsp_chance"))
-    )
-
-
 def show_head(head: "Head") -> None:
     say(f"{head.path}: the weights of step {head.manifest['step']:,}.")
     for side, scores in head.pretext.items():
-        say(f"  {scores['videos']:,} {side} videos: {_pretext(scores)}")
+        say(f"  {scores['videos']:,} {side} videos: {pretext_text(scores)}")
     if "unseen" not in head.pretext:
         say("  No video was held out, so these scores may come from memorising.")
 
@@ -79,18 +71,18 @@ def show_labels(best: dict[str, dict[str, float]]) -> None:
 def show_scores(scores: dict[str, Any]) -> None:
     say(f"{scores['protocol']}, in percent:")
     features, intervals = scores["features"], scores["intervals"]["fused"]
-    headings = {key: _HEADINGS.get(key, key.replace("_", " ")) for key in features["fused"]}
-    if headings.keys() <= _HEADINGS.keys():
+    headings = {key: heading(key) for key in features["fused"]}
+    if headings.keys() <= HEADINGS.keys():
         rows = ([name, *(f"{v:.1f}" for v in row.values())] for name, row in features.items())
         show_table(("feature", *headings.values()), rows)
     else:  # too many scores for a line
         rows = ([text, *(f"{row[key]:.1f}" for row in features.values())] for key, text in headings.items())
         show_table(("score", *features), rows)
     shown = ("r1", "map" if "map" in intervals else "linear_top1")
-    ranges = ", ".join("{} {:.1f} to {:.1f}".format(_HEADINGS[key], *intervals[key]) for key in shown)
+    ranges = ", ".join("{} {:.1f} to {:.1f}".format(HEADINGS[key], *intervals[key]) for key in shown)
     say(f"95% intervals of fused: {ranges}")
     if scores.get("pretext", {}).get("videos"):
-        say(f"On {scores['pretext']['videos']:,} unseen query videos: {_pretext(scores['pretext'])}")
+        say(f"On {scores['pretext']['videos']:,} unseen query videos: {pretext_text(scores['pretext'])}")
 
 
 def show_classes(scores: dict[str, Any]) -> None:
@@ -99,7 +91,7 @@ def show_classes(scores: dict[str, Any]) -> None:
     header = [
         "class",
         "queries",
-        *(f"{n} {_HEADINGS.get(k, 'AP')}" for k in keys for n in ("static", "fused")),
+        *(f"{n} {heading(k)}" for k in keys for n in ("static", "fused")),
     ]
     rows = {
         c: [str(row["queries"]), *(f"{r[k]:.1f}" for k in keys for r in (static[c], row))]
@@ -126,7 +118,8 @@ def show_robustness(scores: dict[str, dict[str, dict[str, float]]]) -> None:
 
 def show_hits(hits: "list[Hit]") -> None:
     for rank, hit in enumerate(hits, 1):
-        say(f"{rank:>3}  {hit.score:6.3f}  {hit.video}")
+        time = "" if hit.start is None else f"  {hit.start:.1f} to {hit.end:.1f} s"
+        say(f"{rank:>3}  {hit.score:6.3f}  {hit.video}{time}")
 
 
 def show_info(info: dict[str, Any]) -> None:
@@ -141,6 +134,12 @@ def show_info(info: dict[str, Any]) -> None:
         "precision": info["precision"],
         "size": f"{info['bytes'] / 1e6:,.1f} MB of tokens in {info['parts']:,} parts",
     }
+    if info["imported"]:
+        lines |= {
+            "encoder": f"{info['encoder']}: imported tokens of {info['dim']}",
+            "views": str(info["views"]),
+        }
+        lines |= {"sampling": "", "precision": ""}
     for trial in info["trials"]:
         lines[f"tried {trial['precision']}"] = (
             f"{trial['crops_per_second']:,.0f} crops/s, cosine {trial['cosine']:.4f}, "

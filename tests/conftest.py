@@ -8,16 +8,23 @@ from hypothesis import settings
 import tssl
 from tssl.video.synthetic import write_motion_clips
 
+DATA = os.environ.get("TSSL_TEST_DATA") and Path(os.environ["TSSL_TEST_DATA"]).resolve()
+
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path_factory, monkeypatch):
+    """What a command writes by default stays out of the checkout."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
 @pytest.fixture(scope="session")
 def data():
-    folder = os.environ.get("TSSL_TEST_DATA")
-    if not folder or not Path(folder).is_dir():
+    if not DATA or not DATA.is_dir():
         pytest.skip("TSSL_TEST_DATA does not name a folder of real videos")
-    return Path(folder).resolve()
+    return DATA
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -41,14 +42,14 @@ def token_spec(views, dim):
     return CacheSpec(ExtractSettings("none", 32, views, precision="fp32"), info)
 
 
-def token_cache(path, videos, fps=25):
+def token_cache(path, videos, fps=25, times=None):
     """A cache of given [frame, view, dim] arrays, by id."""
     spec = token_spec(*next(iter(videos.values())).shape[1:])
     create_cache(path, spec, [])
     writer = CacheWriter(path, spec)
     for video, tokens in videos.items():
         writer.begin(video, 0, 0, video, "", fingerprint([video, float(tokens.sum())]))
-        writer.add(video, tokens, np.arange(len(tokens)) / fps, ends=True)
+        writer.add(video, tokens, times[video] if times else np.arange(len(tokens)) / fps, ends=True)
     writer.flush()
     return tssl.FeatureCache.open(path)
 
@@ -96,6 +97,7 @@ def command(capsys, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["tssl", *map(str, arguments)])
         patch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
+        patch.setattr(signal, "signal", lambda *_: None)
         with pytest.raises(SystemExit) as exit:
             main()
     captured = capsys.readouterr()

@@ -64,7 +64,7 @@ def test_plain_zarr_reads_the_cache(finished):
 
 
 def record(revision, first, frames, ends):
-    return Record("v", revision, first, frames, ends, 0, 0, "", "", "")
+    return Record("v", revision, first, frames, ends)
 
 
 @pytest.mark.parametrize(
@@ -85,14 +85,6 @@ def test_which_revision_counts(records, visible, unfinished):
         visible,
         unfinished,
     ]
-
-
-@pytest.mark.parametrize("damage", [lambda chunk: chunk.unlink(), lambda chunk: chunk.write_bytes(b"short")])
-def test_a_lost_chunk_is_an_error_that_names_its_videos(tmp_path, damage):
-    token_cache(tmp_path, walks(2))
-    damage(next(tmp_path.glob("parts/*/tokens/c.*")))
-    with pytest.raises(TsslError, match=r"affects 2 videos \(v000, v001\)"):
-        FeatureCache.open(tmp_path)
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -120,6 +112,10 @@ def test_a_new_writer_sweeps_dead_parts_and_leaves_living_ones(tmp_path):
         writer.begin(video, 0, 0, "", "", "")
         writer.add(video, np.ones((2, 1, 8192)), np.arange(2.0), ends=True)
     writers[0]._file.close()  # as a kill would
+    with pytest.MonkeyPatch.context() as patch:  # another machine may not see the locks, so it waits
+        patch.setattr("tssl.cache.writer._HOST", "other")
+        CacheWriter(tmp_path, spec)
+    assert len(list(tmp_path.glob("incoming/*/"))) == 2
     CacheWriter(tmp_path, spec)
     writers[1].flush()
     assert FeatureCache.open(tmp_path).video_ids == ["b"]

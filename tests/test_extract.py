@@ -12,9 +12,8 @@ from PIL import Image
 
 import tssl
 from tssl import TsslError
-from tssl.cache import embedder, writer
+from tssl.cache import embedder, frames, writer
 from tssl.encoder.engine import TorchEngine
-from tssl.video import pyav_decoder
 
 
 @pytest.fixture
@@ -28,8 +27,8 @@ def timm_pipeline(name, path, step=1):
     model = timm.create_model(name, pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     with av.open(str(path)) as container, torch.no_grad():
-        frames = [transform(f.to_image()) for i, f in enumerate(container.decode(video=0)) if i % step == 0]
-        return model.forward_features(torch.stack(frames))[:, 0].numpy()
+        images = [transform(f.to_image()) for i, f in enumerate(container.decode(video=0)) if i % step == 0]
+        return model.forward_features(torch.stack(images))[:, 0].numpy()
 
 
 def test_view_0_is_timm_s_pipeline(tmp_path, videos, encoder):
@@ -49,9 +48,9 @@ def test_view_0_is_timm_s_pipeline_with_real_weights(tmp_path, data, name):
 
 
 def test_each_video_is_decoded_once(tmp_path, videos, encoder, monkeypatch):
-    decoded, decode = [], pyav_decoder.decode
+    decoded, isolated = [], frames.isolated
     monkeypatch.setattr(
-        pyav_decoder, "decode", lambda path, *rest: decoded.append(path) or decode(path, *rest)
+        frames, "isolated", lambda *a, **options: decoded.append(a[1]) or isolated(*a, **options)
     )
     tssl.extract(videos, tmp_path / "cache", encoder=encoder, views=4)
     assert len(decoded) == len(set(decoded)) == 3

@@ -12,7 +12,7 @@ from sklearn.preprocessing import normalize
 from tssl.datasets.table import Row
 from tssl.evaluation import metrics, probe
 from tssl.evaluation.gait import gait_scores
-from tssl.search.exact import ExactSearch
+from tssl.search.store import VectorStore
 from tssl.video.perturb import perturbed
 
 CPU = torch.device("cpu")
@@ -43,7 +43,7 @@ def test_top_5_and_weighted_knn_are_scikit_learn_s():
     reference = KNeighborsClassifier(
         20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07)
     )
-    votes = metrics.knn_votes(*ExactSearch.over(features[:300]).search(features[300:], 20), truth[:300])
+    votes = metrics.knn_votes(*VectorStore.over(features[:300]).search(features[300:], 20), truth[:300])
     expected = reference.fit(features[:300], labels[:300]).predict_proba(features[300:])
     np.testing.assert_allclose(votes / votes.sum(1, keepdims=True), expected, atol=1e-5)
 

@@ -1,12 +1,16 @@
+import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
-from helpers import cosines, token_cache, walks
+from helpers import StopAt, command, cosines, token_cache, walks
+from PIL import Image
 
 import tssl
 from tssl import TsslError
-from tssl.search import exact
+from tssl.search import build, store
+from tssl.video.writer import write_video
 
 VIDEO = "grow/grow_01.mp4"
 
@@ -50,7 +54,7 @@ def test_an_index_follows_its_cache_and_mends_itself(tmp_path):
     (out / "mine.txt").touch()
     larger = token_cache(tmp_path / "b", walks(12))
     assert len(tssl.build_index(larger, out)) == 12
-    (vectors,) = out.glob("*/vectors.faiss")
+    (vectors,) = out.glob("videos-*/vectors.faiss")
     vectors.write_bytes(vectors.read_bytes()[:200])
     with pytest.raises(TsslError, match="damaged"):
         tssl.VideoIndex.open(out)
@@ -60,11 +64,152 @@ def test_an_index_follows_its_cache_and_mends_itself(tmp_path):
 
 def test_large_searches_move_to_the_gpu_within_its_limit_on_k(monkeypatch):
     moved = []
-    monkeypatch.setattr(exact.faiss, "get_num_gpus", lambda: 1)
-    monkeypatch.setattr(exact.faiss, "index_cpu_to_all_gpus", lambda index: moved.append(1) or index)
+    monkeypatch.setattr(store.faiss, "get_num_gpus", lambda: 1)
+    monkeypatch.setattr(store.faiss, "index_cpu_to_all_gpus", lambda index: moved.append(1) or index)
     vectors = np.random.default_rng(0).normal(size=(3000, 4))
-    search, counts = exact.ExactSearch.over(vectors), []
+    search, counts = store.VectorStore.over(vectors), []
     for queries, k in [(1, 5), (2000, 2500), (1, 5), (1, 5)]:
         search.search(vectors[:queries], k)
         counts.append(len(moved))
     assert counts == [0, 0, 1, 1]
+
+
+def test_an_index_brings_its_encoder_along(tmp_path, clips, encoder):
+    local = shutil.copytree(encoder, tmp_path / "encoder")
+    cache = tssl.extract(clips / "videos/grow", tmp_path / "cache", encoder=local, precision="fp32").cache
+    tssl.build_index(cache, tmp_path / "index")
+    for folder in (local, cache.path):
+        shutil.rmtree(folder)
+    moved = shutil.move(tmp_path / "index", tmp_path / "moved")
+    assert tssl.retrieve(clips / "videos" / VIDEO, moved)[0].video == "grow_01.mp4"
+
+
+def test_the_weight_moves_from_appearance_to_motion(finished):
+    index, cache = tssl.VideoIndex.open(finished / "index"), tssl.FeatureCache.open(finished / "cache")
+    looks, motion, mixed = (
+        {h.video: h.score for h in index.retrieve(VIDEO, 99, motion=m)} for m in (0, 1, 0.3)
+    )
+    means = np.stack([cache.tokens(video)[:, 0].astype(float).mean(0) for video in cache.video_ids])
+    means = dict(zip(cache.video_ids, (means - means.mean(0)) / means.std(0), strict=True))
+    assert looks == pytest.approx({video: cosines(means[VIDEO], means[video]) for video in looks}, abs=1e-4)
+    assert mixed == pytest.approx(
+        {video: 0.7 * looks[video] + 0.3 * motion[video] for video in looks}, abs=1e-5
+    )
+    assert motion != pytest.approx(looks, abs=0.1)
+
+
+def test_many_queries_equal_single_ones(clips, finished, capsys):
+    queries = [VIDEO, str(clips / "videos/rise/rise_00.mp4")]
+    together = json.loads(command(capsys, "retrieve", *queries, "--index", finished / "index", "--json").out)
+    for query in queries:
+        assert [hit["video"] for hit in together[query]] == [
+            h.video for h in tssl.retrieve(query, finished / "index")
+        ]
+
+
+@pytest.fixture(scope="module")
+def film(tmp_path_factory, clips, encoder, finished):
+    """The 18 clips of 0.96 s, joined forwards in one video and backwards in another."""
+    folder = tmp_path_factory.mktemp("film")
+    frames = [f.pixels for path in sorted(clips.glob("videos/*/*")) for f in tssl.read_frames(path)]
+    write_video(folder / "videos/film.mp4", frames)
+    write_video(folder / "videos/mlif.mp4", frames[::-1])
+    cache = tssl.extract(folder / "videos", folder / "cache", like=finished / "cache", views=1).cache
+    return folder, frames, tssl.build_index(cache, folder / "index", finished / "head")
+
+
+@pytest.mark.parametrize(("first", "count"), [(103, 50), (230, 140), (0, 50)])
+def test_an_excerpt_is_placed_within_half_a_second(tmp_path, film, first, count):
+    folder, frames, index = film
+    write_video(tmp_path / "excerpt.mp4", frames[first : first + count])
+    start, end = first / 25, (first + count) / 25
+    for hits in (
+        index.retrieve(tmp_path / "excerpt.mp4", moments=True),
+        index.retrieve(folder / "videos/film.mp4", start=start, end=end),
+    ):
+        assert (hits[0].video, hits[0].start, hits[0].end) == (
+            "film.mp4",
+            *(pytest.approx(t, abs=0.5) for t in (start, end)),
+        )
+        spans = sorted((hit.video, hit.start, hit.end) for hit in hits)
+        assert all(a[0] != b[0] or a[2] <= b[1] + 1e-3 for a, b in pairwise(spans))
+
+
+def test_a_range_of_an_id_finds_its_like_but_not_itself(film):
+    hits = film[2].retrieve("film.mp4", 1000, start=4, end=6, motion=0)
+    assert (hits[0].video, hits[0].start) == ("mlif.mp4", pytest.approx(17.28 - 6, abs=0.5))
+    assert not [hit for hit in hits if hit.video == "film.mp4" and 2 < hit.start < 6]
+
+
+def test_a_still_finds_its_scene(tmp_path, film):
+    Image.fromarray(film[1][300]).save(tmp_path / "still.PNG")
+    hits = film[2].retrieve(tmp_path / "still.PNG", 2, motion=1)  # a still has none
+    hit = next(hit for hit in hits if hit.video == "film.mp4")
+    assert hit.start <= 12 <= hit.end < hit.start + 6
+
+
+def test_ranges_outside_a_video(film):
+    folder, _, index = film
+    for query in ("film.mp4", folder / "videos/film.mp4"):
+        with pytest.raises(TsslError, match=r"ends at 17\.\d s, before 30 s"):
+            index.retrieve(query, start=30, end=32)
+        with pytest.raises(TsslError, match="start < end"):
+            index.retrieve(query, start=3, end=2)
+        assert index.retrieve(query, start=15, end=99) == index.retrieve(query, start=15)
+
+
+@pytest.mark.parametrize("most_exact", [10**6, 50])
+def test_videos_come_and_go_without_a_rebuild(tmp_path, monkeypatch, most_exact):
+    monkeypatch.setattr(store, "MAX_EXACT", most_exact)
+    videos = walks(260, frames=70, views=1)
+    first = tssl.build_index(
+        token_cache(tmp_path / "a", dict(list(videos.items())[:200])), tmp_path / "index"
+    )
+    before, read = {video: first.vector(video) for video in first.video_ids}, []
+    later = token_cache(tmp_path / "b", dict(list(videos.items())[30:]))
+    monkeypatch.setattr(
+        later, "tokens", lambda video, tokens=later.tokens: read.append(video) or tokens(video)
+    )
+    index = tssl.build_index(later, tmp_path / "index")
+    assert (index.video_ids, len(set(read)), bool(index.videos.store.lists)) == (
+        later.video_ids,
+        60,
+        most_exact == 50,
+    )
+    for video in index.video_ids[:170]:
+        np.testing.assert_array_equal(index.vector(video), before[video])
+    assert len(index.retrieve("v259", 1000)) == 229
+    assert {hit.video for hit in index.retrieve("v100", 5000, start=0, end=1)} == set(later.video_ids)
+    assert len(list((tmp_path / "index").glob("*/"))) == 3
+
+
+def test_a_large_index_reaches_its_recall_at_any_weight(tmp_path, monkeypatch):
+    cache = token_cache(tmp_path / "cache", walks(3000, frames=4, views=1, dim=12))
+    exact = tssl.build_index(cache, tmp_path / "exact", window=0)
+    monkeypatch.setattr(store, "MAX_EXACT", 100)
+    quick = tssl.build_index(cache, tmp_path / "quick", window=0, recall=0.9)
+    assert 0 < quick.videos.table.probes[0] < quick.videos.store.lists / 2
+    for motion in (None, 0, 1):
+        found = (
+            [{hit.video for hit in hits} for hits in one.retrieve_many(cache.video_ids[::10], motion=motion)]
+            for one in (exact, quick)
+        )
+        assert np.mean([len(a & b) for a, b in zip(*found, strict=True)]) >= 9
+
+
+def test_an_interrupted_build_is_invisible_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "TRAINING_ROWS", 60)
+    monkeypatch.setattr(build, "SAVE_SECONDS", -1)
+    cache, read = token_cache(tmp_path / "cache", walks(300, frames=4)), []
+    clean = tssl.build_index(cache, tmp_path / "clean", window=0)
+    with pytest.raises(KeyboardInterrupt):
+        tssl.build_index(cache, tmp_path / "index", window=0, progress=StopAt(128))
+    with pytest.raises(TsslError, match="not finished"):
+        tssl.VideoIndex.open(tmp_path / "index")
+    monkeypatch.setattr(
+        cache, "tokens", lambda video, tokens=cache.tokens: read.append(video) or tokens(video)
+    )
+    assert tssl.build_index(cache, tmp_path / "index", window=0).retrieve("v007", 300) == clean.retrieve(
+        "v007", 300
+    )
+    assert len(read) == 300 - 128

@@ -12,9 +12,14 @@ if TYPE_CHECKING:
     from tssl.cache.extract import extract as extract
     from tssl.cache.reader import FeatureCache as FeatureCache
     from tssl.cache.spec import ExtractSettings as ExtractSettings
+    from tssl.cache.upkeep import compact as compact
+    from tssl.cache.upkeep import drop as drop
+    from tssl.cache.upkeep import verify as verify
     from tssl.datasets.convert import make_table as make_table
     from tssl.errors import TsslError as TsslError
     from tssl.evaluation.scores import evaluate as evaluate
+    from tssl.exchange.exporting import export as export
+    from tssl.exchange.importing import import_features as import_features
     from tssl.models.head import Head as Head
     from tssl.pipeline import demo as demo
     from tssl.pipeline import run as run
@@ -23,8 +28,10 @@ if TYPE_CHECKING:
     from tssl.progress import Progress as Progress
     from tssl.propagation.masks import propagate_masks as propagate_masks
     from tssl.propagation.pose import propagate_pose as propagate_pose
+    from tssl.search.build import build_index as build_index
+    from tssl.search.duplicates import find_duplicates as find_duplicates
+    from tssl.search.index import Query as Query
     from tssl.search.index import VideoIndex as VideoIndex
-    from tssl.search.index import build_index as build_index
     from tssl.search.index import retrieve as retrieve
     from tssl.training.temporal import pretrain_temporal as pretrain_temporal
     from tssl.tuning.classifier import Classifier as Classifier
@@ -32,7 +39,10 @@ if TYPE_CHECKING:
     from tssl.tuning.pretrain import pretrain_frames as pretrain_frames
     from tssl.tuning.pretrain import pretrain_joint as pretrain_joint
     from tssl.video.reader import read_frames as read_frames
+    from tssl.video.synthetic import synthetic_clips as synthetic_clips
     from tssl.video.views import Augmentation as Augmentation
+    from tssl.web.app import create_app as create_app
+    from tssl.web.app import serve as serve
 
 _MODULES = {
     "Augmentation": "video.views",
@@ -42,15 +52,22 @@ _MODULES = {
     "FeatureCache": "cache.reader",
     "Head": "models.head",
     "Progress": "progress",
+    "Query": "search.index",
     "TemporalSettings": "pretext.settings",
     "TsslError": "errors",
     "VideoIndex": "search.index",
     "ablate": "ablation.runner",
-    "build_index": "search.index",
+    "build_index": "search.build",
+    "compact": "cache.upkeep",
+    "create_app": "web.app",
     "demo": "pipeline",
+    "drop": "cache.upkeep",
     "evaluate": "evaluation.scores",
+    "export": "exchange.exporting",
     "extract": "cache.extract",
+    "find_duplicates": "search.duplicates",
     "finetune": "tuning.finetune",
+    "import_features": "exchange.importing",
     "make_table": "datasets.convert",
     "pretrain_frames": "tuning.pretrain",
     "pretrain_joint": "tuning.pretrain",
@@ -61,6 +78,9 @@ _MODULES = {
     "retrieve": "search.index",
     "robustness": "ablation.robustness",
     "run": "pipeline",
+    "serve": "web.app",
+    "synthetic_clips": "video.synthetic",
+    "verify": "cache.upkeep",
 }
 __all__ = list(_MODULES)
 

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import os
+import re
 import shutil
+import time
 import uuid
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,8 @@ from tssl.errors import TsslError
 PathLike = str | os.PathLike[str]
 
 FORMAT = 1
+STALE_SECONDS = 3600  # a temporary file this old was left by a kill
+_OWN_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
 _MAKERS = {
     "cache": "extract",
     "head": "pretrain-temporal",
@@ -63,23 +68,24 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
 
 def existing_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
     """The manifest of an output folder, or None if it is free. Anyone else's folder is refused."""
-    if not folder.exists() or (folder.is_dir() and all(path.match(".*.tmp") for path in folder.iterdir())):
+    if not folder.exists() or (folder.is_dir() and all(map(_OWN_TEMPORARY.fullmatch, os.listdir(folder)))):
         return None
     if _find_manifest(folder, kind) is None:
         raise TsslError(f"{folder} exists and is not a tssl {kind}; choose a new or empty folder")
     return read_manifest(folder, kind)
 
 
-def new_manifest(kind: str, /, **fields: Any) -> dict[str, Any]:
-    return {"kind": f"tssl-{kind}", "format": FORMAT, **fields}
-
-
 def write_manifest(folder: Path, kind: str, /, **fields: Any) -> None:
-    write_json(_manifest_path(folder, kind), new_manifest(kind, **fields))
+    manifest = {"kind": f"tssl-{kind}", "format": FORMAT, **fields}
+    write_json(_manifest_path(folder, kind), zarr_group(manifest) if kind == "cache" else manifest)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_file(path, json.dumps(value, indent=1).encode())
+def zarr_group(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+
+
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    write_file(path, json.dumps(value, indent=indent).encode())
 
 
 def _sync(path: Path) -> None:
@@ -121,29 +127,27 @@ def write_file(path: Path, data: bytes) -> None:
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
     """A folder to fill, which then appears as `target`. That must be absent or empty."""
-    target = target.resolve()
-    # A folder that exists is filled and not replaced: it may be a mount, or someone's working directory.
-    exists = target.exists()
-    temporary = _temporary(target / "new" if exists else target)
+    temporary = _temporary(target)
     temporary.mkdir(parents=True)
     try:
         yield temporary
-        if exists:
-            for child in sorted(
-                temporary.iterdir(), key=lambda child: child.suffix == ".json"
-            ):  # manifest last
-                publish(child, target / child.name)
-        else:
-            publish(temporary, target)
+        publish(temporary, target)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
-def claim_folder(folder: Path, kind: str) -> None:
-    """Make an output folder whose manifest says only whose it is, unless it is there."""
+def claim_folder(folder: Path, kind: str, /, **fields: Any) -> None:
+    """Make an output folder, unless it is there. The manifest comes first, so a kill leaves it ours.
+
+    An empty folder is filled and not replaced: it may be a mount, or someone's working directory.
+    """
     if existing_manifest(folder, kind) is None:
-        with new_folder(folder) as fresh:
-            write_manifest(fresh, kind)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_manifest(folder, kind, **fields)
+    for path in folder.glob(".*.tmp"):
+        with suppress(OSError):
+            if _OWN_TEMPORARY.fullmatch(path.name) and time.time() - path.stat().st_mtime > STALE_SECONDS:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def fingerprint(value: Any) -> str:
@@ -154,6 +158,14 @@ def fingerprint(value: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def file_crc(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:

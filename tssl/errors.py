@@ -14,7 +14,10 @@ class VideoError(TsslError):
 
     def __init__(self, path: object, cause: str) -> None:
         super().__init__(f"{path}: {cause}")
-        self.cause = cause
+        self.path, self.cause = path, cause
+
+    def __reduce__(self) -> tuple[type, tuple[object, str]]:
+        return VideoError, (self.path, self.cause)
 
 
 def first_line(error: Exception) -> str:

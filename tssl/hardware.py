@@ -7,16 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from tssl.errors import SettingError
-
-
-def under_torchrun() -> bool:
-    """Whether torchrun started this process as one of several."""
-    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
-
-
-def check_alone(command: str) -> None:
-    if under_torchrun():
-        raise SettingError(f"`tssl {command}` is one process's work; start it without torchrun")
+from tssl.launch import under_torchrun
 
 
 def core_count() -> int:
@@ -27,6 +18,8 @@ def core_count() -> int:
 
 def pick_device(name: str = "auto") -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if under_torchrun() and name in ("auto", "cuda") and accelerator and accelerator.type == "cuda":
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     if name == "auto":
         return accelerator or torch.device("cpu")
     try:

@@ -4,14 +4,16 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tssl.artefact import PathLike, existing_manifest, new_folder, write_json
+from tssl.artefact import PathLike, existing_manifest, write_json
 from tssl.cache.extract import Extraction, extract
 from tssl.cache.spec import ExtractSettings
 from tssl.datasets.table import match_rows
 from tssl.errors import SettingError, TsslError
+from tssl.launch import check_alone
 from tssl.pretext.settings import temporal_settings
 from tssl.progress import SILENT, Progress
-from tssl.search.index import VideoIndex, build_index
+from tssl.search.build import build_index
+from tssl.search.index import VideoIndex
 from tssl.video.sources import find_videos
 
 if TYPE_CHECKING:
@@ -45,7 +47,7 @@ def run(
     progress: Progress = SILENT,
     **settings: Any,
 ) -> Run:
-    """Make `out/cache`, `out/head` and `out/index`, and with a table `out/scores.json`. A rerun resumes.
+    """Make `out/cache`, `head`, `index` and `report.html`, and with a table `scores.json`. A rerun resumes.
 
     `settings` are those of `extract` and of `pretrain_temporal`. The head is trained again when its videos
     have changed; a head with other settings is replaced only with `overwrite`. With `pretrain_frames`, stage
@@ -53,7 +55,7 @@ def run(
     """
     from tssl.evaluation.protocol import make_protocol
     from tssl.evaluation.scores import evaluate
-    from tssl.hardware import check_alone
+    from tssl.report.page import check_target, write_report
     from tssl.training.temporal import train_head, training_rows
 
     # Whatever can be refused is refused before the hours of extraction.
@@ -64,6 +66,9 @@ def run(
     asked = temporal_settings(preset, **{k: v for k, v in settings.items() if k not in _EXTRACT_FIELDS})
     if dataset is not None:
         make_protocol(match_rows(dataset, [source.id for source in sources], SILENT), dataset)
+    if (earlier := out / "scores.json").exists() and not (out / "cache").exists():
+        raise TsslError(f"{earlier} exists and is not from a run; move it, or choose another folder")
+    check_target(report := out / "report.html")
     for kind in ("head", "index"):
         existing_manifest(out / kind, kind)
 
@@ -106,21 +111,18 @@ def run(
     index = build_index(cache, out / "index", head, device=device, progress=progress)
     scores = None
     if dataset is not None:
-        scores = evaluate(cache, dataset, head, device=device, progress=progress)
+        scores = evaluate(cache, dataset, head, report=report, device=device, progress=progress)
         write_json(out / "scores.json", scores)
+    else:
+        write_report(report, cache, head)
     return Run(extraction, head, index, scores, encoder)
 
 
 def demo(out: PathLike = "tssl-demo", *, progress: Progress = SILENT, **options: Any) -> Run:
     """`run` on generated clips, small enough for a few minutes on two cores. `options` are `run`'s."""
-    from tssl.video.synthetic import write_motion_clips
+    from tssl.video.synthetic import synthetic_clips
 
-    clips = Path(out, "synthetic")
-    if not (clips / "dataset.csv").is_file():
-        if clips.exists():
-            raise TsslError(f"{clips} exists and is not the demo's; choose another folder")
-        with new_folder(clips) as folder:
-            write_motion_clips(folder, per_class=15)
+    clips = synthetic_clips(Path(out, "synthetic"))
     progress.note("The clips are synthetic: their six classes look alike and differ only in motion.")
     options = {"image_size": 96} | options
     return run(clips / "videos", out, dataset=clips / "dataset.csv", progress=progress, **options)

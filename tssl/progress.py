@@ -1,5 +1,10 @@
 """How long jobs report. The library never prints: callers pass a subclass of `Progress`."""
 
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
 
 class Progress:
     """Ignores everything. Every method is called from the thread that started the job."""
@@ -18,3 +23,14 @@ class Progress:
 
 
 SILENT = Progress()
+
+
+def tracked(items: Sequence[T], label: str, unit: str, progress: Progress) -> Iterator[T]:
+    """The items, as one phase."""
+    progress.start(label, unit, len(items))
+    try:
+        for done, item in enumerate(items, 1):
+            yield item
+            progress.update(done, len(items))
+    finally:
+        progress.finish()

@@ -5,7 +5,6 @@ loss of the whole batch, so BatchNorm and contrastive negatives see what one pro
 """
 
 import atexit
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tssl.hardware import pick_device, under_torchrun
+from tssl.hardware import pick_device
+from tssl.launch import under_torchrun
 
 T = TypeVar("T")
 
@@ -23,7 +23,6 @@ def join(device_name: str) -> torch.device:
     device = pick_device(device_name)
     if under_torchrun():
         if device.type == "cuda":
-            device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

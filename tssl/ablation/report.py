@@ -10,16 +10,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from tssl.artefact import write_file, write_json
+from tssl.evaluation.names import HEADINGS
 from tssl.text import inert
 
-HEADINGS = {
-    "r1": "R@1",
-    "r5": "R@5",
-    "linear_top1": "linear",
-    "map": "mAP",
-    "ofl_ap": "OFL AP",
-    "tsp_top1": "TSP top-1",
-}
+_SHOWN = ("r1", "r5", "linear_top1", "map", "ofl_ap", "tsp_top1")
 
 
 @dataclass(frozen=True)
@@ -41,7 +35,7 @@ class Ablation:
 
     @property
     def metrics(self) -> list[str]:
-        return [metric for metric in HEADINGS if any(metric in row for row in self.scores.values())]
+        return [metric for metric in _SHOWN if any(metric in row for row in self.scores.values())]
 
     def cells(self) -> list[list[str]]:
         """The table as text, header first."""
@@ -110,7 +104,7 @@ def summarise(
     heads: dict[str, list[str]] = defaultdict(list)
     for (name, seed, _), folds in runs.items():
         heads[name] += [fold["head"] for fold in folds if fold["head"]]
-        for metric in (*HEADINGS, "r10"):
+        for metric in HEADINGS:
             if scored := [fold for fold in folds if fold.get(metric) is not None]:
                 pooled = fmean([fold[metric] for fold in scored], [fold["queries"] for fold in scored])
                 values.setdefault(name, {}).setdefault(metric, {}).setdefault(seed, []).append(pooled)

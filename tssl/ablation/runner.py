@@ -29,7 +29,8 @@ from tssl.errors import SettingError
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import Protocol, cross_validation, make_protocol
 from tssl.evaluation.scores import unseen_pretext
-from tssl.hardware import check_alone, core_count, pick_device
+from tssl.hardware import core_count, pick_device
+from tssl.launch import check_alone
 from tssl.models.features import cache_blocks
 from tssl.models.fusion import feature_mixes
 from tssl.pretext.batches import derive

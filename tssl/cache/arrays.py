@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tssl.artefact import read_json
+from tssl.artefact import read_json, write_json, zarr_group
 from tssl.errors import TsslError
 
 MODEL = "model"
@@ -16,9 +16,8 @@ _MODEL_ARRAYS = ("xml", "weights")
 
 
 def write_group(path: Path, attributes: dict[str, Any] | None = None) -> None:
-    import zarr
-
-    zarr.create_group(path, attributes=attributes)
+    path.mkdir(exist_ok=True)
+    write_json(path / "zarr.json", zarr_group(attributes or {}), indent=None)
 
 
 def chunk_path(array: Path, dimensions: int) -> Path:
@@ -41,27 +40,32 @@ def describe_array(array: Path, shape: tuple[int, ...], dtype: str, dimensions: 
     )
 
 
-def write_vector(array: Path, values: np.ndarray, dimension: str) -> None:
+def write_array(array: Path, values: np.ndarray, *dimensions: str) -> None:
     array.mkdir()
-    chunk_path(array, 1).write_bytes(values.tobytes())
-    describe_array(array, values.shape, values.dtype.name, (dimension,))
+    chunk_path(array, values.ndim).write_bytes(values.tobytes())
+    describe_array(array, values.shape, values.dtype.name, dimensions)
 
 
 def map_array(chunk: Path, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     with chunk.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype).reshape(shape)
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped.madvise(mmap.MADV_RANDOM)  # else a cold read of one token fetches megabytes around it
+    return np.frombuffer(mapped, dtype).reshape(shape)
 
 
 def write_model(folder: Path, model: tuple[bytes, ...]) -> None:
     """Store a quantised model (OpenVINO's XML and weights) in a cache or an index."""
     write_group(folder / MODEL, {"crc32": [zlib.crc32(data) for data in model]})
     for name, data in zip(_MODEL_ARRAYS, model, strict=True):
-        write_vector(folder / MODEL / name, np.frombuffer(data, np.uint8), "byte")
+        write_array(folder / MODEL / name, np.frombuffer(data, np.uint8), "byte")
 
 
 def read_model(folder: Path) -> tuple[bytes, ...]:
     checksums = read_json(folder / MODEL / "zarr.json")["attributes"]["crc32"]
-    model = tuple(chunk_path(folder / MODEL / name, 1).read_bytes() for name in _MODEL_ARRAYS)
+    chunks = [chunk_path(folder / MODEL / name, 1) for name in _MODEL_ARRAYS]
+    model = tuple(chunk.read_bytes() for chunk in chunks if chunk.exists())
     if [zlib.crc32(data) for data in model] != checksums:
-        raise TsslError(f"{folder / MODEL} is damaged; restore it from a copy, or make {folder} again")
+        raise TsslError(
+            f"{folder / MODEL} is damaged; restore it from a copy, or make that cache or index again"
+        )
     return model

@@ -1,20 +1,19 @@
 """From decoded frames to tokens, exactly as a cache's settings say."""
 
-import os
-import zlib
-from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tssl.cache import arrays
+from tssl.cache.frames import frames_of
 from tssl.cache.jobs import Job
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.encoder.choice import Trial, choose_engine, float_engine
@@ -22,9 +21,6 @@ from tssl.encoder.engine import Engine
 from tssl.errors import TsslError, VideoError
 from tssl.progress import Progress
 from tssl.video import render
-from tssl.video.frames import Frame
-from tssl.video.perturb import perturbed
-from tssl.video.reader import read_frames
 from tssl.video.sources import Source
 from tssl.video.views import plan_view
 
@@ -33,23 +29,6 @@ if TYPE_CHECKING:
 
 CALIBRATION_CROPS = 24
 HELD_OUT_CLIPS, HELD_OUT_FRAMES, HELD_OUT_STRIDE = 4, 8, 2
-
-
-def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame, None, None]:
-    """The frames that this cache keeps."""
-    settings = spec.settings
-    sampling: dict[str, Any] = {
-        "decoder": settings.decoder,
-        "frame_step": settings.frame_step,
-        "fps": settings.fps,
-    }
-    with closing(read_frames(path, **sampling, **options)) as frames:
-        for frame in frames:
-            pixels = frame.pixels
-            if settings.perturbation:
-                key = [settings.seed, zlib.crc32(os.fsencode(path.name)), round(1e6 * frame.seconds)]
-                pixels = perturbed(pixels, settings.perturbation, np.random.default_rng(key))
-            yield Frame(frame.seconds, render.shrunk(pixels, spec.encoder))
 
 
 def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, first: int) -> Tensor:
@@ -83,7 +62,7 @@ class _Sampler:
             pixels: list[np.ndarray] = []
             with suppress(VideoError):  # extraction will report it; the frames before it still serve
                 pixels.extend(
-                    f.pixels for f in islice(frames_of(self.spec, source.path, position=start), frames.stop)
+                    f.pixels for f in frames_of(self.spec, source.path, position=start, limit=frames.stop)
                 )
             if pixels:
                 stacked = torch.from_numpy(np.stack(pixels[frames] or pixels[-1:]))
@@ -141,7 +120,9 @@ def new_engine(
 def stored_engine(
     spec: CacheSpec, folder: Path, crops: int, device: torch.device, progress: Progress
 ) -> Engine:
-    """The engine that embeds as the cache or index in `folder` did."""
+    """The engine that embeds as a cache or an index did; `folder` has its int8 model, if any."""
+    if spec.imported:
+        raise TsslError("these tokens were imported, so no encoder can embed a file alike; query by id")
     if spec.settings.precision == "int8":
         from tssl.encoder.openvino_engine import OpenVinoEngine, from_bytes
 
@@ -149,7 +130,7 @@ def stored_engine(
     encoder = _load(spec.encoder.name, spec.encoder.image_size, progress)
     if encoder.info.weights != spec.encoder.weights:
         raise TsslError(
-            f"the weights of {spec.encoder.name} have changed since {folder} was made; "
+            f"the weights of {spec.encoder.name} have changed since {folder.parent} was made; "
             "restore them, or extract into a new cache"
         )
     return float_engine(encoder, spec.encoder.image_size, spec.settings.precision, device, crops)

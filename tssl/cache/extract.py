@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tssl.artefact import PathLike, differences, existing_manifest
-from tssl.cache.jobs import Job, estimate_crops, plan_jobs
+from tssl.cache.jobs import Job, Shard, estimate_crops, plan_jobs
 from tssl.cache.reader import FeatureCache
+from tssl.cache.records import SETTINGS
 from tssl.cache.spec import CacheSpec, ExtractSettings
+from tssl.cache.upkeep import mended
 from tssl.cache.writer import CacheWriter, create_cache, record_encoder_path
 from tssl.encoder.files import local_files
 from tssl.errors import TsslError, VideoError
@@ -40,6 +42,10 @@ class Extraction:
 
 def _agreed(folder: Path, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec:
     """The stored settings, after checking that the given ones do not contradict them."""
+    if stored.imported:
+        raise TsslError(
+            f"{folder} holds imported tokens, which no encoder continues; extract into a new folder"
+        )
     wanted = {key: value for key, value in asdict(ExtractSettings(**given)).items() if key in given}
     settings, encoder = (
         replace(stored.settings, decoder=wanted.pop("decoder", stored.settings.decoder)),
@@ -62,7 +68,8 @@ def _note_missing(cache: FeatureCache, sources: list[Source], progress: Progress
         video for video in cache.video_ids if video not in named and not cache.source(video).exists()
     ]:
         progress.note(
-            f"{len(gone):,} cached videos, such as {gone[0]}, are gone from disk; their tokens are kept."
+            f"{len(gone):,} cached videos, such as {gone[0]}, are gone from disk; their tokens are kept "
+            "until `tssl drop --missing`."
         )
 
 
@@ -127,6 +134,7 @@ def extract(
     out: PathLike,
     *,
     like: PathLike | None = None,
+    shard: str | None = None,
     device: str = "auto",
     progress: Progress = SILENT,
     **settings: Any,
@@ -136,7 +144,7 @@ def extract(
     `settings` are the fields of `ExtractSettings`. Those that are left out or None come from the cache if it
     exists, else from the cache `like`, else from the defaults. Views, seed, augmentation and perturbation
     may differ from those of `like`. A video that cannot be read is reported in the result, and the others
-    are kept.
+    are kept. With `shard`, as in "0/4", or under torchrun, several writers share the work.
     """
     started = time.perf_counter()
     out = Path(out)
@@ -144,9 +152,10 @@ def extract(
         k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items() if v is not None
     }
     wanted = ExtractSettings(**given)
-    sources = videos if isinstance(videos, list) else find_videos(videos)
+    share, everything = Shard.of(shard), videos if isinstance(videos, list) else find_videos(videos)
+    sources = list(filter(share.holds, everything))
 
-    cache = FeatureCache.open(out) if existing_manifest(out, "cache") else None
+    cache = mended(out, progress) if existing_manifest(out, "cache") and (out / SETTINGS).exists() else None
     spec, origin, model = None, out, None
     if like is not None:
         origin = Path(like)
@@ -159,12 +168,17 @@ def extract(
     wanted = spec.settings if spec else wanted
 
     same_view = model is not None and model.spec.settings.perturbation == wanted.perturbation
-    jobs = plan_jobs(sources, cache, model if same_view else None)
+    jobs, moved = plan_jobs(sources, cache, model if same_view else None)
     if cache is not None and spec is not None:
         if spec.encoder != cache.spec.encoder:
             record_encoder_path(out, spec.encoder.name)
+        if moved:
+            with CacheWriter(out, spec) as writer:
+                for record in moved:
+                    writer.put(record)
+        if moved or spec.encoder != cache.spec.encoder:
             cache = FeatureCache.open(out)
-        _note_missing(cache, sources, progress)
+        _note_missing(cache, everything, progress)
     if cache is not None and not jobs:
         return Extraction(cache, unchanged=len(sources), startup_seconds=time.perf_counter() - started)
 
@@ -172,18 +186,25 @@ def extract(
     from tssl.cache.embedder import new_engine, stored_engine
     from tssl.hardware import pick_device
 
-    crops, readable, problem = estimate_crops(jobs, wanted)
-    total = sum(crops.values())
+    crops = estimate_crops(jobs, wanted)[0] if jobs else {}
+    # The engine follows from the whole collection, so that every shard and every resumed run has the same.
     trials: list[Any] = []
+    if cache is None:
+        whole, readable, problem = estimate_crops([Job(source) for source in everything], wanted)
+        size = sum(whole.values())
+    else:
+        size = wanted.views * int(cache.frame_counts.sum()) + share.count * sum(crops.values())
+        size += wanted.views * sum(job.first for job in jobs)
     if spec is None:
         if not readable:
-            raise TsslError(f"none of the {len(jobs):,} videos can be read. The first is {problem}")
-        spec, engine, trials = new_engine(wanted, readable, total, pick_device(device), progress)
+            raise TsslError(f"none of the {len(everything):,} videos can be read. The first is {problem}")
+        spec, engine, trials = new_engine(wanted, readable, size, pick_device(device), progress)
     else:
-        engine = stored_engine(spec, origin, total, pick_device(device), progress)
-    _announce(out, spec, engine, len(jobs), total, progress)
-    if cache is None:
-        create_cache(out, spec, [asdict(trial) for trial in trials], engine.quantised_model())
+        engine = stored_engine(spec, origin / SETTINGS, size, pick_device(device), progress)
+    _announce(out, spec, engine, len(jobs), sum(crops.values()), progress)
+    if cache is None and not create_cache(out, spec, list(map(asdict, trials)), engine.quantised_model()):
+        progress.note("Another writer has started this cache, so its settings and calibration are used.")
+        return extract(everything, out, like=like, shard=shard, device=device, progress=progress, **settings)
 
     result = Extraction(
         FeatureCache.open(out) if cache is None else cache, unchanged=len(sources) - len(jobs)

@@ -26,23 +26,26 @@ class QueryEmbedder:
         self._engine: Engine | None = None
         self._crops = 0
 
-    def tokens(self, path: Path) -> np.ndarray:
-        """[frame, dim] tokens of view 0."""
-        frames = estimate_frames(path, self.spec.settings.frame_step, self.spec.settings.fps)
+    def tokens(self, path: Path, span: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
+        """[frame, dim] tokens of view 0 between these seconds, and their times."""
+        settings = self.spec.settings
+        frames = estimate_frames(path, settings.frame_step, settings.fps, span)
         before, self._crops = self._crops, self._crops + frames
         if self._engine is None or before < MIN_CROPS_TO_CONVERT <= self._crops:
             self._engine = stored_engine(self.spec, self.folder, self._crops, self.device, self.progress)
         chunks, done = [], 0
         self.progress.start("Embedding the query", "frames", frames)
         try:
-            with closing(stream_tokens(self.spec, self._engine, [Job(Source(path.name, path))])) as events:
+            with closing(
+                stream_tokens(self.spec, self._engine, [Job(Source(path.name, path), span=span)])
+            ) as events:
                 for _, event in events:
                     if isinstance(event, VideoError):
                         raise event
                     if isinstance(event, Chunk):
-                        chunks.append(event.tokens[:, 0])
+                        chunks.append(event)
                         done += len(event.tokens)
                         self.progress.update(done, done if event.ends else max(frames, done))
         finally:
             self.progress.finish()
-        return np.concatenate(chunks)
+        return np.concatenate([c.tokens[:, 0] for c in chunks]), np.concatenate([c.seconds for c in chunks])

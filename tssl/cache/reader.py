@@ -1,24 +1,46 @@
 """Reading a cache through memory maps, without zarr or PyTorch."""
 
 import difflib
-import os
+import gc
+import resource
 import threading
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import cached_property
-from itertools import pairwise, repeat
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tssl.artefact import PathLike, fingerprint, read_json, read_manifest
-from tssl.cache import arrays
-from tssl.cache.records import COLUMNS, PARTS, Record, catalogue
+from tssl.cache.parts import Part, read_parts, token_checks
+from tssl.cache.records import SETTINGS, Catalogue, catalogue
 from tssl.cache.spec import CacheSpec
+from tssl.cache.timeline import Timeline
 from tssl.errors import TsslError
 
-_MAX_OPEN_PARTS = 100  # each map holds a file descriptor, and macOS allows a process 256
+T = TypeVar("T")
+_MAX_OPEN_PARTS = 10_000  # Linux allows a process 65,530 maps
+
+
+def read_spec(path: Path) -> tuple[CacheSpec, list[dict[str, Any]]]:
+    """A cache's settings, and the trials behind its precision."""
+    read_manifest(path, "cache")
+    if not (path / SETTINGS).exists():
+        raise TsslError(f"{path} was stopped before its first video; run `tssl extract` again")
+    stored = read_json(path / SETTINGS / "zarr.json")["attributes"]
+    return CacheSpec.from_json(stored), stored["trials"]
+
+
+def _open_parts_allowed(parts: int) -> int:
+    """A part's two maps hold two file descriptors. The usual limit of 1,024 is raised for a large cache."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 4 * min(parts, _MAX_OPEN_PARTS)
+    if 0 < soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := wanted if hard < 0 else min(wanted, hard), hard))
+    return min(_MAX_OPEN_PARTS, soft // 4) if soft > 0 else _MAX_OPEN_PARTS
 
 
 class FeatureCache:
@@ -26,14 +48,11 @@ class FeatureCache:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        manifest = read_manifest(path, "cache")
-        self.spec = CacheSpec.from_json(manifest)
-        self.trials: list[dict[str, Any]] = manifest["trials"]
+        self.spec, self.trials = read_spec(path)
         self.views, self.dim = self.spec.settings.views, self.spec.encoder.dim
-        self._rows: dict[str, int] = {}
-        self._maps: dict[str, np.ndarray] = {}
-        self._lock = threading.Lock()
-        self.catalogue = catalogue(self._read_parts())
+        self._lock = threading.RLock()
+        self._timelines: dict[float | None, Timeline] = {}
+        self.catalogue = self._read()
         self.video_ids: list[str] = list(self.catalogue.videos)
         self.frame_counts = np.array([v.frames for v in self.catalogue.videos.values()], dtype=np.int64)
 
@@ -50,37 +69,43 @@ class FeatureCache:
     def __repr__(self) -> str:
         return f"FeatureCache({str(self.path)!r}, {len(self)} videos, {self.views} views of {self.dim})"
 
-    def _chunks(self, part: str) -> tuple[Path, Path]:
-        folder = self.path / PARTS / part
-        return arrays.chunk_path(folder / "tokens", 3), arrays.chunk_path(folder / "seconds", 1)
+    def _read(self) -> Catalogue:
+        collecting = gc.isenabled()
+        gc.disable()  # it would go over the records again and again, for half of the time
+        try:
+            parts, broken = read_parts(self.path, self.views, self.dim)
+            if broken:
+                raise broken[0].damage()
+            self.parts = {part.name: part for part in parts}
+            self._maps: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+            self._most_maps = _open_parts_allowed(len(parts))
+            return catalogue(record for part in parts for record in part.records or ())
+        finally:
+            if collecting:
+                gc.enable()
 
-    def _read_parts(self) -> Iterator[Record]:
-        for entry in sorted(os.scandir(self.path / PARTS), key=lambda entry: entry.name):
-            if not entry.is_dir() or entry.name.startswith("."):
-                continue
-            table = read_json(Path(entry, "zarr.json"))["attributes"]
-            rows = self._rows[entry.name] = sum(table["frames"])
-            for chunk, row_bytes in zip(
-                self._chunks(entry.name), (2 * self.views * self.dim, 8), strict=True
-            ):
-                if (chunk.stat().st_size if chunk.exists() else 0) != rows * row_bytes:
-                    videos = sorted(set(table["video"]))
-                    raise TsslError(
-                        f"{chunk} is missing or has the wrong size, which affects {len(videos)} videos "
-                        f"({', '.join(videos[:3])}{', ...' * (len(videos) > 3)}); "
-                        f"delete {entry.path} and run `tssl extract` again"
-                    )
-            yield from map(Record, *(table[name] for name in COLUMNS), repeat(entry.name))
-
-    def _part_tokens(self, part: str) -> np.ndarray:
-        """[row * view, dim], mapped."""
+    def _following(self, read: Callable[[], T]) -> T:
+        """`read()`, once more if a compaction has moved the tokens since the cache was opened."""
         with self._lock:
-            if part not in self._maps:
-                if len(self._maps) >= _MAX_OPEN_PARTS:
-                    self._maps.popitem()  # the newest: batches sweep the parts in order
-                shape = (self._rows[part] * self.views, self.dim)
-                self._maps[part] = arrays.map_array(self._chunks(part)[0], shape, "<f2")
-            return self._maps[part]
+            while True:
+                try:
+                    return read()
+                except FileNotFoundError:
+                    now, videos = self._read().videos, self.catalogue.videos
+                for video, stored in videos.items():
+                    if video in now and now[video].source.digest == stored.source.digest:
+                        videos[video] = now[video]
+                    else:
+                        raise TsslError(f"{video} has left {self.path} meanwhile; run the command again")
+                self.__dict__.pop("_layout", None)
+
+    def _mapped(self, part: Part) -> tuple[np.ndarray, np.ndarray]:
+        """[row * view, dim] tokens, and their checks."""
+        if part.name not in self._maps:
+            if len(self._maps) >= self._most_maps:
+                self._maps.popitem()  # the newest: batches sweep the parts in order
+            self._maps[part.name] = part.mapped("tokens"), part.mapped("checks")
+        return self._maps[part.name]
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -95,66 +120,100 @@ class FeatureCache:
             like = f"ids look like {close[0]!r}" if close else "it is empty"
             raise TsslError(f"{self.path} has no video {error.args[0]!r}; {like}") from None
 
-    def _records(self, video_id: str) -> list[Record]:
+    def _joined(self, video_id: str, array: str, column: str) -> np.ndarray:
+        """A video's rows of an array. Each run is checked against its checksum in `column`."""
+
+        def read() -> np.ndarray:
+            runs, frames = [], 0
+            for record in self.catalogue.videos[video_id].records:
+                rows = self.parts[record.part].read(array, record.row, record.frames)
+                if zlib.crc32(rows.data) != getattr(record, column):
+                    raise self.parts[record.part].damage()
+                runs.append(rows[frames - record.first :])
+                frames = record.first + record.frames
+            return np.concatenate(runs)
+
         self.positions([video_id])
-        return [record for record in self.catalogue.videos[video_id].records if record.frames]
+        return self._following(read)
 
     def tokens(self, video_id: str) -> np.ndarray:
         """[frame, view, dim] float16. View 0 is the plain one."""
-        return np.concatenate(
-            [
-                self._part_tokens(r.part).reshape(-1, self.views, self.dim)[r.row : r.row + r.frames]
-                for r in self._records(video_id)
-            ]
-        )
+        return self._joined(video_id, "tokens", "crc32")
 
     def timestamps(self, video_id: str) -> np.ndarray:
         """[frame] seconds since the video's first frame."""
-        return np.concatenate(
-            [
-                np.fromfile(self._chunks(r.part)[1], "<f8", count=r.frames, offset=8 * r.row)
-                for r in self._records(video_id)
-            ]
-        )
+        return self._joined(video_id, "seconds", "seconds_crc32")
 
     @cached_property
-    def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, list[str]]:
+    def _last_seconds(self) -> np.ndarray:
+        return np.array([video.records[-1].last for video in self.catalogue.videos.values()])
+
+    @cached_property
+    def durations(self) -> np.ndarray:
+        """[video] seconds, to the end of the last frame."""
+        return self._last_seconds * self.frame_counts / np.maximum(1, self.frame_counts - 1)
+
+    def rate(self, video_ids: Iterable[str]) -> float:
+        """The median of these videos' kept frames per second."""
+        videos = self.positions(video_ids)
+        videos = videos[self._last_seconds[videos] > 0]
+        rates = np.sort((self.frame_counts[videos] - 1) / self._last_seconds[videos])
+        return round(float(rates[(len(rates) - 1) // 2]), 2) or 0.01 if len(rates) else 1.0
+
+    def timeline(self, rate: float | None) -> Timeline:
+        if rate not in self._timelines:
+            self._timelines[rate] = Timeline(self, rate)
+        return self._timelines[rate]
+
+    @cached_property
+    def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, list[Part]]:
         """With all frames numbered in one sequence: where videos and runs start, and each run's place."""
-        numbers = {part: number for number, part in enumerate(self._rows)}
-        runs = [r for video in self.catalogue.videos.values() for r in video.records if r.frames]
-        frames, rows, parts = np.array([(r.frames, r.row, numbers[r.part]) for r in runs]).T
-        run_starts = np.cumsum(frames) - frames
+        numbers = {name: number for number, name in enumerate(self.parts)}
+        runs = [
+            (place, record.first, record.row, numbers[record.part])
+            for place, video in enumerate(self.catalogue.videos.values())
+            for record in video.records
+        ]
+        videos, firsts, rows, parts = np.array(runs).T
         video_starts = np.cumsum(self.frame_counts) - self.frame_counts
-        return video_starts, run_starts, rows - run_starts, parts, list(numbers)
+        run_starts = video_starts[videos] + firsts
+        return video_starts, run_starts, rows - run_starts, parts, list(self.parts.values())
+
+    def _gather(self, videos: np.ndarray, frames: np.ndarray, views: np.ndarray) -> np.ndarray:
+        video_starts, run_starts, row_shifts, run_parts, parts = self._layout
+        numbers = video_starts[videos] + frames
+        runs = np.searchsorted(run_starts, numbers, side="right") - 1
+        order = np.argsort(run_parts[runs], kind="stable")  # so that each part is visited once
+        rows, owners = ((numbers + row_shifts[runs]) * self.views + views)[order], run_parts[runs[order]]
+        tokens, checks = np.empty((len(rows), self.dim), "<f2"), np.empty(len(rows), "<u4")
+        for start, stop in pairwise(np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()):
+            for mapped, target in zip(self._mapped(parts[owners[start]]), (tokens, checks), strict=True):
+                mapped.take(rows[start:stop], 0, target[start:stop], "clip")
+        for place in np.flatnonzero(token_checks(tokens) != checks):
+            raise parts[owners[place]].damage()
+        ordered = np.empty_like(tokens)
+        ordered[order] = tokens
+        return ordered
 
     def gather(self, videos: np.ndarray, frames: np.ndarray, views: np.ndarray | int = 0) -> np.ndarray:
         """Tokens at (position in `video_ids`, frame, view), which broadcast together: [..., dim] float16."""
         videos, frames, views = np.broadcast_arrays(videos, frames, views)
         if ((frames < 0) | (frames >= self.frame_counts[videos]) | (views < 0) | (views >= self.views)).any():
             raise IndexError("a frame or view lies outside its video")
-        video_starts, run_starts, row_shifts, run_parts, names = self._layout
-        numbers = (video_starts[videos] + frames).ravel()
-        runs = np.searchsorted(run_starts, numbers, side="right") - 1
-        order = np.argsort(run_parts[runs], kind="stable")  # so that each part is visited once
-        rows = ((numbers + row_shifts[runs]) * self.views + views.ravel())[order]
-        parts = run_parts[runs[order]]
-        tokens = np.empty((len(rows), self.dim), np.float16)
-        edges = np.flatnonzero(np.diff(parts, prepend=-1, append=-1)).tolist()
-        for start, stop in pairwise(edges):
-            tokens[order[start:stop]] = self._part_tokens(names[parts[start]]).take(rows[start:stop], axis=0)
-        return tokens.reshape(*frames.shape, self.dim)
+        flat = [np.ravel(numbers) for numbers in (videos, frames, views)]
+        return self._following(lambda: self._gather(*flat)).reshape(*frames.shape, self.dim)
 
     def augmented_views(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Random views other than view 0, unless that is the only one."""
         return rng.integers(min(1, self.views - 1), self.views, count)
 
     def source(self, video_id: str) -> Path:
-        """Where the video was when it was extracted."""
-        return Path(self.catalogue.videos[video_id].records[-1].path)
+        """Where the video was last seen."""
+        return Path(self.catalogue.videos[video_id].source.path)
 
     def digest(self, video_id: str) -> str:
         """A digest of the source video's content."""
-        return self.catalogue.videos[video_id].records[0].digest
+        return self.catalogue.videos[video_id].source.digest
 
     def fingerprint(self, video_ids: Iterable[str] | None = None) -> str:
         """Changes when the settings, the set of videos or any of their content does."""
@@ -179,7 +238,8 @@ class FeatureCache:
             "dim": self.dim,
             "pooling": self.spec.encoder.pooling,
             "weights": self.spec.encoder.weights,
-            "parts": len(self._rows),
-            "bytes": sum(self._rows.values()) * (2 * self.views * self.dim + 8),
+            "imported": self.spec.imported,
+            "parts": len(self.parts),
+            "bytes": sum(part.size for part in self.parts.values()),
             "trials": self.trials,
         }

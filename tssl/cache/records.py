@@ -1,12 +1,12 @@
 """The table in each part, and the rule that turns all the tables into the cache's videos."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
-PARTS = "parts"
-INCOMING = "incoming"
+PARTS, INCOMING, SETTINGS = "parts", "incoming", "settings"
 
 
 class Record(NamedTuple):
@@ -14,46 +14,48 @@ class Record(NamedTuple):
 
     video: str
     revision: int  # a higher one supersedes a lower one, once it is complete
-    first: int  # the first frame of the run
-    frames: int
-    ends: bool  # the video ends with this run; a revision that ends with no frames deletes the video
-    row: int
-    crc32: int  # of the run's tokens
-    path: str
-    stamp: str
-    digest: str
+    first: int = 0  # the first frame of the run
+    frames: int = 0
+    ends: bool = False  # the video ends with this run; a revision that ends with no frames deletes the video
+    row: int = 0
+    path: str = ""
+    stamp: str = ""
+    digest: str = ""
+    moves: int = 0  # of a revision's records, the one with the most gives its path and stamp
+    last: float = 0.0  # the time of the run's last frame
+    shortest: float = 0.0  # gap between two of its frames, in seconds
+    longest: float = 0.0
+    crc32: int = 0  # of the run's tokens
+    seconds_crc32: int = 0
     part: str = ""  # not stored: the part that holds the table
 
 
 COLUMNS = Record._fields[:-1]
 
 
-@dataclass(frozen=True, slots=True)
-class Revision:
+class Revision(NamedTuple):
     """One version of a video: records that follow on from each other from frame 0."""
 
     records: list[Record]
     frames: int
     complete: bool
+    source: Record  # where the video was last seen
 
 
 def _chain(records: list[Record]) -> Revision:
     """Join the runs of one revision. They overlap only if two writers did the same work."""
-    chain, frames = [], 0
-    for record in sorted(records, key=lambda r: r.first):
+    if len(records) == 1 and not records[0].first:  # nearly every video
+        return Revision(records, records[0].frames, records[0].ends, records[0])
+    chain, frames, source = [], 0, max(records, key=attrgetter("moves"))
+    for record in sorted(records, key=attrgetter("first")):
         if record.first > frames:
             break
-        overlap = frames - record.first
-        if record.frames > overlap or record.ends:
-            if overlap:
-                record = record._replace(
-                    first=frames, frames=record.frames - overlap, row=record.row + overlap
-                )
+        if record.first + record.frames > frames or record.ends:
             chain.append(record)
-            frames += record.frames
+            frames = record.first + record.frames
             if record.ends:
-                return Revision(chain, frames, complete=True)
-    return Revision(chain, frames, complete=False)
+                return Revision(chain, frames, True, source)
+    return Revision(chain, frames, False, source)
 
 
 @dataclass(frozen=True)
@@ -61,21 +63,25 @@ class Catalogue:
     videos: dict[str, Revision]  # the latest complete revision of each video, by id
     unfinished: dict[str, Revision]  # a later one that an extraction began
     revisions: dict[str, int]  # the highest number in use
+    dropped: dict[str, int]  # the revision that deleted a video
+
+    def needs(self, record: Record) -> bool:
+        """Whether no complete revision supersedes a record."""
+        stored = self.videos.get(record.video)
+        return record.revision >= (stored.source.revision if stored else self.dropped.get(record.video, 0))
 
 
 def catalogue(records: Iterable[Record]) -> Catalogue:
-    versions: dict[tuple[str, int, str], list[Record]] = defaultdict(list)
-    for record in records:
-        versions[record.video, record.revision, record.digest].append(record)
-    found = Catalogue({}, {}, {})
-    for key in sorted(versions):
-        video, revision = key[0], _chain(versions[key])
-        found.revisions[video] = key[1]
+    found, version = Catalogue({}, {}, {}, {}), attrgetter("video", "revision", "digest")
+    for (video, number, _), group in groupby(sorted(records, key=version), version):
+        revision = _chain(list(group))
+        found.revisions[video] = number
         found.unfinished.pop(video, None)
         if revision.complete and revision.frames:
             found.videos[video] = revision
         elif revision.complete:
             found.videos.pop(video, None)
+            found.dropped[video] = number
         elif revision.frames:
             found.unfinished[video] = revision
     return found

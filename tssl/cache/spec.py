@@ -48,11 +48,12 @@ class CacheSpec:
 
     settings: ExtractSettings
     encoder: EncoderInfo
+    imported: bool = False  # by `tssl import`, so that no further video can be embedded
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "CacheSpec":
         settings = stored["settings"] | {"augmentation": Augmentation(**stored["settings"]["augmentation"])}
-        return cls(ExtractSettings(**settings), EncoderInfo(**stored["encoder"]))
+        return cls(ExtractSettings(**settings), EncoderInfo(**stored["encoder"]), stored["imported"])
 
     def token_space(self) -> dict[str, Any]:
         """What two caches must share for a head of one to serve the other."""

@@ -15,7 +15,8 @@ from itertools import islice
 
 import numpy as np
 
-from tssl.cache.embedder import embed_frames, frames_of
+from tssl.cache.embedder import embed_frames
+from tssl.cache.frames import frames_of
 from tssl.cache.jobs import Job
 from tssl.cache.spec import CacheSpec
 from tssl.encoder.engine import Engine
@@ -78,11 +79,13 @@ def stream_tokens(
 
     def decode(job: Job, pool: ThreadPoolExecutor) -> None:
         source, first = job.source, job.first
-        with closing(frames_of(spec, source.path, skip=first, threads=codec_threads)) as frames:
+        with closing(
+            frames_of(spec, source.path, skip=first, threads=codec_threads, span=job.span)
+        ) as frames:
             with as_video_error(source.path):
                 stamp = source.stamp()
                 chunk = list(islice(frames, 1))
-                emit((job, Opened(stamp, source.digest())))
+                emit((job, Opened(stamp, source.digest() if job.span == Job.span else "")))
             while chunk:
                 # One frame more than a chunk, to know whether this chunk is the last.
                 chunk += islice(frames, chunk_frames)

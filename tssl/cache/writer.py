@@ -1,6 +1,7 @@
 """Creating a cache, and adding immutable parts to it."""
 
 import fcntl
+import platform
 import shutil
 import time
 import uuid
@@ -12,32 +13,42 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tssl.artefact import new_folder, new_manifest, publish, read_json, write_json
+from tssl.artefact import STALE_SECONDS, claim_folder, fingerprint, new_folder, publish, read_json
 from tssl.cache import arrays
-from tssl.cache.records import COLUMNS, INCOMING, PARTS, Record
+from tssl.cache.parts import table_checksum, token_checks
+from tssl.cache.records import COLUMNS, INCOMING, PARTS, SETTINGS, Record
 from tssl.cache.spec import CacheSpec
 
 PART_SECONDS = 50.0  # so that a kill loses less than a minute
 PART_BYTES = 256 * 2**20
 RUN_BYTES = 4 * 2**20  # the most that one video keeps in memory
+_HOST = fingerprint(platform.node())[:6]
 
 
 def create_cache(
     path: Path, spec: CacheSpec, trials: list[dict[str, Any]], model: tuple[bytes, ...] | None = None
-) -> None:
-    with new_folder(path) as folder:
-        arrays.write_group(folder, new_manifest("cache", **asdict(spec), trials=trials))
-        arrays.write_group(folder / PARTS)
-        arrays.write_group(folder / INCOMING)
-        if model:
-            arrays.write_model(folder, model)
+) -> bool:
+    """Of several writers that start a cache at once, one sets its settings. Returns whether this one did."""
+    claim_folder(path, "cache")
+    arrays.write_group(path / PARTS)
+    arrays.write_group(path / INCOMING)
+    try:
+        with new_folder(path / SETTINGS) as folder:
+            arrays.write_group(folder, {**asdict(spec), "trials": trials})
+            if model:
+                arrays.write_model(folder, model)
+    except OSError:
+        if not (path / SETTINGS).exists():
+            raise
+        return False
+    return True
 
 
-def record_encoder_path(path: Path, folder: str) -> None:
-    """Remember where an encoder's folder has moved, for later videos and queries."""
-    root = read_json(path / "zarr.json")
-    root["attributes"]["settings"]["encoder"] = root["attributes"]["encoder"]["name"] = folder
-    write_json(path / "zarr.json", root)
+def record_encoder_path(path: Path, name: str) -> None:
+    """Remember where an encoder has moved, for later videos and queries."""
+    stored = read_json(path / SETTINGS / "zarr.json")["attributes"]
+    stored["settings"]["encoder"] = stored["encoder"]["name"] = name
+    arrays.write_group(path / SETTINGS, stored)
 
 
 @dataclass
@@ -60,23 +71,34 @@ class CacheWriter:
         self._sweep()
         self._reset()
 
+    def __enter__(self) -> "CacheWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def _sweep(self) -> None:
-        """Remove the parts of writers that were killed. A living writer holds a lock on its tokens."""
-        for part in (self._path / INCOMING).glob("*/"):
-            with suppress(OSError), arrays.chunk_path(part / "tokens", 3).open("r+b") as file:
-                if file.read(1):  # a writer locks before it writes
+        """Remove what killed writers left. A living one holds a lock, which other machines may not see."""
+        for part in (self._path / INCOMING).glob("*.old"):
+            shutil.rmtree(part, ignore_errors=True)
+        for part in (self._path / INCOMING).glob("*.new"):
+            with suppress(OSError), (chunk := arrays.chunk_path(part / "tokens", 3)).open("r+b") as file:
+                stale = time.time() - chunk.stat().st_mtime > STALE_SECONDS
+                if stale or (_HOST in part.name and file.read(1)):  # a writer locks before it writes
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(part)
 
     def _reset(self) -> None:
-        self._part = self._path / INCOMING / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{_HOST}{uuid.uuid4().hex[:8]}"
+        self._part = self._path / INCOMING / f"{name}.new"
         self._records: list[Record] = []
         self._seconds: list[np.ndarray] = []
+        self._checks: list[np.ndarray] = []
         self._rows = 0
         self._deadline = time.monotonic() + PART_SECONDS
 
     def begin(self, video: str, revision: int, first: int, path: str, stamp: str, digest: str) -> None:
-        self._runs[video] = _Run(Record(video, revision, first, 0, False, 0, 0, path, stamp, digest))
+        self._runs[video] = _Run(Record(video, revision, first, path=path, stamp=stamp, digest=digest))
 
     def add(self, video: str, tokens: np.ndarray, seconds: np.ndarray, ends: bool) -> None:
         """Append [frame, view, dim] tokens and their times to a video that was begun."""
@@ -96,21 +118,39 @@ class CacheWriter:
         """Give up on a video. What was written of it stays invisible, since it never ends."""
         self._runs.pop(video, None)
 
-    def _write(self, run: _Run, ends: bool) -> None:
+    def put(
+        self, record: Record, tokens: np.ndarray | None = None, seconds: np.ndarray | None = None
+    ) -> None:
+        """Store one run in the current part; without tokens, a record that deletes or moves its video."""
+        was_busy, self._busy = self._busy, True
         if self._file is None:
             (self._part / "tokens").mkdir(parents=True)
             self._file = arrays.chunk_path(self._part / "tokens", 3).open("wb")
             with suppress(OSError):  # some cluster file systems have no locks, and then nobody sweeps
                 fcntl.flock(self._file, fcntl.LOCK_EX)
-        data, seconds = np.concatenate(run.tokens).tobytes(), np.concatenate(run.seconds)
+        tokens = np.empty((0, *self._row_shape), "<f2") if tokens is None else np.ascontiguousarray(tokens)
+        seconds = np.empty(0) if seconds is None else seconds.astype("<f8")
+        gaps, data = np.diff(seconds).round(6).tolist() or [0.0], tokens.tobytes()
         self._file.write(data)
-        frames = len(seconds)
         self._records.append(
-            run.record._replace(frames=frames, ends=ends, row=self._rows, crc32=zlib.crc32(data))
+            record._replace(
+                frames=len(seconds),
+                row=self._rows,
+                last=round(float(seconds.max(initial=0)), 6),
+                shortest=min(gaps),
+                longest=max(gaps),
+                crc32=zlib.crc32(data),
+                seconds_crc32=zlib.crc32(seconds.tobytes()),
+            )
         )
         self._seconds.append(seconds)
-        self._rows += frames
-        run.record = run.record._replace(first=run.record.first + frames)
+        self._checks.append(token_checks(tokens))
+        self._rows += len(seconds)
+        self._busy = was_busy
+
+    def _write(self, run: _Run, ends: bool) -> None:
+        self.put(run.record._replace(ends=ends), np.concatenate(run.tokens), np.concatenate(run.seconds))
+        run.record = run.record._replace(first=run.record.first + sum(map(len, run.seconds)))
         run.tokens, run.seconds, run.size = [], [], 0
 
     def flush(self) -> None:
@@ -126,10 +166,9 @@ class CacheWriter:
                 arrays.write_group(self._part, table)
                 shape = (self._rows, *self._row_shape)
                 arrays.describe_array(self._part / "tokens", shape, "float16", ("frame", "view", "dim"))
-                arrays.write_vector(
-                    self._part / "seconds", np.concatenate(self._seconds, dtype="<f8"), "frame"
-                )
-                publish(self._part, self._path / PARTS / self._part.name)
+                arrays.write_array(self._part / "seconds", np.concatenate(self._seconds), "frame")
+                arrays.write_array(self._part / "checks", np.concatenate(self._checks), "frame", "view")
+                publish(self._part, self._path / PARTS / f"{self._part.stem}-{table_checksum(self._part)}")
             self._file = None
         self._reset()
         self._busy = False

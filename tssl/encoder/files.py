@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,13 @@ class EncoderFiles:
     def digest(self) -> str:
         digest = file_digest(self.weights)
         return fingerprint([digest, self.part]) if self.part else digest
+
+    def copy_to(self, folder: Path) -> None:
+        folder.mkdir()
+        beside = self.config and self.config.with_name("preprocessor_config.json")
+        for file in (self.weights, self.config, beside):
+            if file and file.exists():
+                shutil.copyfile(file, folder / file.name)
 
 
 def local_files(name: str) -> EncoderFiles | None:

@@ -13,7 +13,7 @@ from tssl.evaluation.probe import probe_scores
 from tssl.evaluation.protocol import Protocol
 from tssl.models.features import Blocks
 from tssl.models.fusion import Fusion, Mix
-from tssl.search.exact import ExactSearch
+from tssl.search.store import VectorStore
 
 KS = (1, 5, 10)
 _CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ class Outcome:
         for gallery, asked in protocol.folds:
             vectors = Fusion.fit({name: block[gallery] for name, block in blocks.items()}, mix)(blocks)
             known, queries, labels, right = vectors[gallery], vectors[asked], truth[gallery], truth[asked]
-            cosines, near = ExactSearch.over(known).search(queries, metrics.KNN_K)
+            cosines, near = VectorStore.over(known).search(queries, metrics.KNN_K)
             found = metrics.retrieval_hits(near, labels, right)
             probed = probe_scores(known, labels, groups[gallery].tolist(), queries, multi_label, device)
             fold = {f"r{k}": found[:, :k][:, -1] for k in KS}

@@ -28,13 +28,19 @@ def evaluate(
     dataset: PathLike,
     head: PathLike | Head | None = None,
     *,
+    report: PathLike | None = None,
     device: str = "auto",
     progress: Progress = SILENT,
 ) -> dict[str, Any]:
     """Scores in percent: {"features": {name: {"r1", "linear_top1", ...}}, "pretext": {...}, ...}.
 
-    Without a head there is no temporal feature and no "pretext", and fused is drift.
+    Without a head there is no temporal feature and no "pretext", and fused is drift. `report` is an HTML file
+    to write.
     """
+    from tssl.report.page import check_target, write_report
+
+    if report is not None:
+        check_target(report)
     cache = FeatureCache.open(cache)
     protocol = make_protocol(match_rows(dataset, cache.video_ids, progress), dataset)
     head = load_head(head, device)
@@ -67,4 +73,6 @@ def evaluate(
                 f"The head trained on {seen:,} of the {len(queries):,} query videos, without their labels; "
                 "pretext scores leave those out."
             )
+    if report is not None:
+        write_report(report, cache, head, (result, protocol, blocks))
     return result

@@ -7,6 +7,7 @@ import numpy as np
 
 from tssl.artefact import PathLike
 from tssl.cache.reader import FeatureCache
+from tssl.cache.timeline import on_clock
 from tssl.pretext.samplers import CLIP_FRAMES, spread_clips
 from tssl.progress import SILENT, Progress
 
@@ -44,14 +45,17 @@ def readout_frames(
     return starts + spread_clips(np.full(clips, span), through, frames)
 
 
-def token_blocks(videos: Iterable[np.ndarray], head: "Head | None") -> Blocks:
-    """The static and drift blocks, and those of a head, for videos given as [frame, dim] tokens."""
+def token_blocks(
+    videos: Iterable[tuple[np.ndarray, np.ndarray]], head: "Head | None", count: int = READOUT_CLIPS
+) -> Blocks:
+    """The static and drift blocks, and a head's over `count` clips, of tokens and their times."""
     static: list[np.ndarray] = []
     drifts, motions, clips = [], [], []
-    for stored in videos:
-        tokens = stored.astype(np.float32)
+    for stored, seconds in videos:
+        tokens = stored.astype(np.float32, copy=False)
         if head is not None:
-            frames = readout_frames(len(tokens), head.settings.window or CLIP_FRAMES)
+            ticks, _ = on_clock(seconds, head.settings.rate)
+            frames = ticks[readout_frames(len(ticks), head.settings.window or CLIP_FRAMES, count)]
             if head.settings.shuffle_frames:
                 rng = np.random.default_rng([head.settings.seed, len(tokens), len(static)])
                 clips.append(tokens[rng.permuted(frames, axis=1)])
@@ -64,8 +68,16 @@ def token_blocks(videos: Iterable[np.ndarray], head: "Head | None") -> Blocks:
     blocks = {"static": np.stack(static), "drift": np.stack(drifts), "motion": np.array(motions)}
     if head is not None:
         for name, block in head.embed_clips(np.concatenate(clips)).items():
-            blocks[name] = block.reshape(len(clips), READOUT_CLIPS, -1).mean(1)
+            blocks[name] = block.reshape(len(clips), count, -1).mean(1)
     return blocks
+
+
+def plain_view(cache: FeatureCache, video_id: str) -> tuple[np.ndarray, np.ndarray]:
+    return cache.tokens(video_id)[:, 0], cache.timestamps(video_id)
+
+
+def joined(parts: list[Blocks]) -> Blocks:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _in_groups(video_ids: list[str], progress: Progress) -> Iterator[list[str]]:
@@ -85,7 +97,7 @@ def cache_blocks(
     if head is not None:
         head.check_fits(cache.spec, cache.path)
     parts = [
-        token_blocks((cache.tokens(video)[:, 0] for video in group), head)
+        token_blocks((plain_view(cache, video) for video in group), head)
         for group in _in_groups(video_ids, progress)
     ]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return joined(parts)

@@ -68,9 +68,13 @@ class Fusion:
             statistics[name] = np.stack([mean, np.maximum(spread, 0.1 * spread.mean())])
         return cls(weights, statistics)
 
-    def __call__(self, blocks: Blocks) -> np.ndarray:
+    def weighted(self, blocks: Blocks) -> np.ndarray:
+        """Each block has the squared length of its weight."""
         joined = [
             weight**0.5 * _unit((blocks[name] - self.statistics[name][0]) / self.statistics[name][1])
             for name, weight in self.weights.items()
         ]
-        return _unit(np.hstack(joined)).astype(np.float32)
+        return np.hstack(joined, dtype=np.float32)
+
+    def __call__(self, blocks: Blocks) -> np.ndarray:
+        return _unit(self.weighted(blocks))

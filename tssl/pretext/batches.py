@@ -45,10 +45,8 @@ class _Plan(NamedTuple):
 
 def derive(settings: TemporalSettings, cache: FeatureCache, video_ids: Sequence[str]) -> TemporalSettings:
     """Fill in what `settings` leaves to the cache, from these videos' frame rate and lengths."""
-    some = video_ids[:: -(-len(video_ids) // 200)]
-    gaps = [np.median(np.diff(times)) for times in map(cache.timestamps, some) if len(times) > 1]
-    fps = 1 / float(np.median(gaps)) if gaps else 1.0
-    return derive_for(settings, fps, cache.frame_counts[cache.positions(video_ids)])
+    rate = settings.rate or cache.rate(video_ids)
+    return derive_for(settings, rate, cache.timeline(rate).lengths[cache.positions(video_ids)])
 
 
 def default_window(fps: float) -> int:
@@ -60,6 +58,7 @@ def derive_for(settings: TemporalSettings, fps: float, lengths: np.ndarray) -> T
     skips = settings.skips or (_PAPER_SKIPS if stride > 2 else (1, 2, 4))
     return replace(
         settings,
+        rate=fps,
         stride=stride,
         skips=samplers.fitting_skips(skips, lengths),
         window=settings.window or default_window(fps),
@@ -86,18 +85,21 @@ class ClipBatches:
         self.settings = settings = settings if derived else derive(settings, cache, video_ids)
         assert settings.stride and settings.skips and settings.window  # noqa: PT018
         self.stride, self.skips, self.window = settings.stride, settings.skips, settings.window
-        videos = cache.positions(video_ids)
+        videos, self.timeline = cache.positions(video_ids), cache.timeline(settings.rate)
+        lengths = self.timeline.lengths
         needs = {
             "ofl": samplers.ofl_min_length(settings.min_distance),
             "tsp": samplers.tsp_min_length(self.skips),
             "pair": 2,
         }
         # The videos that are long enough for each task.
-        self.videos = {task: videos[cache.frame_counts[videos] >= needs[task]] for task in tasks}
+        self.videos = {task: videos[lengths[videos] >= needs[task]] for task in tasks}
+        if "tsp" in tasks:
+            self.videos["tsp"] = self.videos["tsp"][self.timeline.steady[self.videos["tsp"]]]
         # In a collection smaller than a batch, long videos give a pair from each of several stretches.
         paired = self.videos.get("pair", videos[:0])
         most = -(-settings.batch // max(1, len(paired)))
-        self._stretches = np.clip(cache.frame_counts[paired] // (2 * self.window), 1, most)
+        self._stretches = np.clip(lengths[paired] // (2 * self.window), 1, most)
         self._stretch_ends = np.cumsum(self._stretches)
 
     @property
@@ -114,7 +116,7 @@ class ClipBatches:
         views = self.cache.augmented_views(rng, size)
         return (
             videos,
-            self.cache.frame_counts[videos],
+            self.timeline.lengths[videos],
             views * (rng.random(size) >= self.settings.plain_share),
         )
 
@@ -139,7 +141,7 @@ class ClipBatches:
         picks = rng.choice(self._stretch_ends[-1], size, replace=False)
         rows = np.searchsorted(self._stretch_ends, picks, side="right")
         videos = self.videos["pair"][rows]
-        room = self.cache.frame_counts[videos] // self._stretches[rows]
+        room = self.timeline.lengths[videos] // self._stretches[rows]
         spans = np.minimum(room, self.window)
         starts = (self._stretch_ends[rows] - 1 - picks) * room + rng.integers(room - spans + 1)
         views = rng.integers(self.cache.views, size=size)
@@ -158,7 +160,7 @@ class ClipBatches:
                         rng.permuted(plan.frames, axis=1) if self.settings.shuffle_frames else plan.frames
                     )
                     owners.append(task)
-                    plans.append(plan._replace(frames=frames))
+                    plans.append(plan._replace(frames=self.timeline.frames(plan.videos, frames)))
         made: dict[str, list[Clips]] = {"ofl": [], "tsp": [], "pair": []}
         for task, clips in zip(owners, self._read(plans) if plans else (), strict=True):
             made[task].append(clips)

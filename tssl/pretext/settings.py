@@ -34,6 +34,7 @@ class TemporalSettings(Optimisation):
     clip_level: bool = False  # Table 3: one label for a clip, instead of one for each frame
 
     # Clips
+    rate: float | None = None  # frames per second of the clock that strides and skips count in
     stride: int | None = None
     max_distance: int = 64
     min_distance: int = 1
@@ -62,6 +63,7 @@ class TemporalSettings(Optimisation):
                 check_range(name, getattr(self, name), 1)
         for name in ("plain_share", "order_share"):
             check_range(name, getattr(self, name), 0, 1)
+        check_range("rate", 1 if self.rate is None else self.rate, 1e-3)
         check_range("temperature", self.temperature, 1e-3, 100)
         check_range("max_distance", self.max_distance, self.min_distance + MAX_OUTLIERS - 1)
         check_choice("pooling", self.pooling, ("mean", "halves"))

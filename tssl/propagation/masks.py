@@ -18,7 +18,7 @@ from tssl.progress import SILENT, Progress
 from tssl.propagation.metrics import boundary_similarity, region_similarity
 from tssl.propagation.tracker import Job, PropagationSettings, Tracker, carry_out
 from tssl.text import read_text
-from tssl.video.reader import read_frames
+from tssl.video.reader import first_frame
 from tssl.video.sources import frame_files
 
 VOID, MAX_OBJECTS = 255, 64
@@ -106,7 +106,7 @@ def _follow(
     """`masks` are the first frame's, or every frame's. Scores are by object, without the two end frames."""
     first, settings = read_mask(masks[0]), tracker.settings
     first = np.where(first == VOID, 0, first)
-    ids, frame = np.union1d(first, [0]).astype(np.uint8), next(read_frames(video)).pixels
+    ids, frame = np.union1d(first, [0]).astype(np.uint8), first_frame(video)
     if first.shape != frame.shape[:2]:
         sizes = [f"{x.shape[1]} x {x.shape[0]}" for x in (first, frame)]
         raise VideoError(

@@ -20,7 +20,7 @@ from tssl.progress import SILENT, Progress
 from tssl.propagation.metrics import joint_errors, pck
 from tssl.propagation.tracker import Job, PropagationSettings, Tracker, carry_out
 from tssl.text import read_text
-from tssl.video.reader import read_frames
+from tssl.video.reader import first_frame
 from tssl.video.sources import find_videos
 
 SIGMA_CELLS, TOP_CELLS, MAX_JOINTS = 0.5, 3, 1000
@@ -88,7 +88,7 @@ def _overlay(pixels: np.ndarray, joints: np.ndarray, bones: tuple[tuple[int, int
 def _follow(
     video: Path, given: Path, tracker: Tracker, folder: Path, show: Callable[[np.ndarray], None]
 ) -> dict[str, Any]:
-    true, frame = read_joints(given), next(read_frames(video)).pixels.shape
+    true, frame = read_joints(given), first_frame(video).shape
     found: list[np.ndarray] = []
     side = max(1, round(tracker.settings.size / tracker.patch)) * tracker.patch
     for pixels, maps in tracker.follow(video, (side, side), partial(heat_maps, true[0], frame)):

@@ -24,6 +24,7 @@ from tssl.hardware import pick_device
 from tssl.progress import Progress
 from tssl.propagation.nearest import Propagator
 from tssl.video import render
+from tssl.video.isolation import isolated
 from tssl.video.reader import estimate_frames, nominal_fps, read_frames
 from tssl.video.sources import Source
 from tssl.video.writer import video_writer
@@ -82,7 +83,7 @@ class Tracker:
             return pixels, torch.from_numpy(tokens[0])
 
         waiting: deque[Future[tuple[np.ndarray, Tensor]]] = deque()
-        with engine.pool() as pool, closing(read_frames(video)) as frames:
+        with engine.pool() as pool, closing(isolated(read_frames, video)) as frames:
             for frame in frames:
                 waiting.append(pool.submit(embed, frame.pixels))
                 if len(waiting) > engine.workers:

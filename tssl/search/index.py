@@ -1,54 +1,66 @@
-"""`tssl index` and `tssl retrieve`. An index holds all that a query needs, except the encoder's weights."""
+"""`tssl retrieve`. An index holds all that a query needs, except weights that the hub has."""
 
 import difflib
+import math
 import os
-import shutil
-import uuid
-from dataclasses import asdict, dataclass, replace
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import faiss
 import numpy as np
-import safetensors.numpy
 
-from tssl.artefact import PathLike, existing_manifest, fingerprint, new_folder, read_manifest, write_manifest
-from tssl.cache import arrays
-from tssl.cache.reader import FeatureCache
+from tssl.artefact import PathLike, read_json, read_manifest
 from tssl.cache.spec import CacheSpec
-from tssl.errors import TsslError, check_range
-from tssl.models.features import cache_blocks, load_head, token_blocks
-from tssl.models.fusion import Fusion, feature_mixes
+from tssl.errors import SettingError, TsslError, check_range
+from tssl.models.features import joined, load_head
 from tssl.progress import SILENT, Progress
-from tssl.search.exact import ExactSearch
+from tssl.search.layer import Layer, row_blocks
+from tssl.search.moments import Hit, Probe, find_moments, query_windows
+from tssl.search.windows import HOPS, window_counts, windows_of
+from tssl.video.sources import is_image
 
 if TYPE_CHECKING:
     from tssl.cache.query import QueryEmbedder
     from tssl.models.head import Head
 
-_VECTORS, _STATISTICS, _HEAD = "vectors.faiss", "statistics.safetensors", "head"
+HEAD, ENCODER, SOURCES = "head", "encoder", "sources.json"
 
 
 @dataclass(frozen=True)
-class Hit:
-    video: str
-    score: float  # the cosine, from -1 to 1
+class Query:
+    """An indexed id, or the path of a video or an image; and of a video, from and to which second."""
+
+    source: PathLike
+    start: float | None = None
+    end: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.span[0] < self.span[1]:
+            raise SettingError(f"a time range needs 0 <= start < end; got {self.start} to {self.end}")
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.start or 0.0, math.inf if self.end is None else self.end
+
+    @property
+    def ranged(self) -> bool:
+        return (self.start, self.end) != (None, None)
 
 
 class VideoIndex:
+    """Several threads may query it at once."""
+
     def __init__(self, path: Path, head: "Head | None", device: str, progress: Progress) -> None:
         self.path, self._head, self._device, self._progress = path, head, device, progress
         self._manifest = read_manifest(path, "index")
-        self._data = path / Path(self._manifest["data"]).name
-        self.video_ids: list[str] = self._manifest["videos"]
-        try:
-            # Mapped, so that one query does not first copy the whole index.
-            self._search = ExactSearch(faiss.read_index(str(self._data / _VECTORS), faiss.IO_FLAG_MMAP_IFC))
-            statistics = safetensors.numpy.load_file(self._data / _STATISTICS)
-        except (RuntimeError, OSError, safetensors.SafetensorError):
-            raise TsslError(f"{self._data} is missing or damaged; run `tssl index` again") from None
-        self._fusion = Fusion(self._manifest["weights"], statistics)
+        if not self._manifest["layers"]:
+            raise TsslError(f"{path} is not finished; run `tssl index` again")
+        self._model, self._lock = path / Path(self._manifest["model"]).name, threading.Lock()
+        self.window: float = self._manifest["options"]["window"]
+        self.videos = self._layer("videos")
 
     @classmethod
     def open(
@@ -62,97 +74,145 @@ class VideoIndex:
         """`head` is needed only for file queries with a head of your own model."""
         return path if isinstance(path, VideoIndex) else cls(Path(path), head, device, progress)
 
-    def __len__(self) -> int:
-        return len(self.video_ids)
+    def _layer(self, kind: str) -> Layer:
+        return Layer.read(self.path / Path(self._manifest["layers"][kind]).name)
 
     @cached_property
-    def _rows(self) -> dict[str, int]:
-        return {video: row for row, video in enumerate(self.video_ids)}
+    def moments(self) -> Layer:
+        if not self.window:
+            raise TsslError(f"{self.path} has no windows; run `tssl index` with --window 2")
+        return self._layer("moments")
 
-    def vector(self, video_id: str) -> np.ndarray:
-        """The stored feature of an indexed video."""
-        if video_id not in self._rows:
+    def __len__(self) -> int:
+        return len(self.videos.store)
+
+    def __contains__(self, video_id: str) -> bool:
+        return video_id in self.videos.places
+
+    @cached_property
+    def video_ids(self) -> list[str]:
+        return sorted(self.videos.table.videos)
+
+    @cached_property
+    def _sources(self) -> dict[str, str]:
+        return read_json(self.path / SOURCES)
+
+    def _place(self, video_id: str) -> int:
+        if video_id not in self:
             close = difflib.get_close_matches(video_id, self.video_ids[:5000], n=1, cutoff=0)[0]
             raise TsslError(f"{video_id} is neither a file nor an id in {self.path}; ids look like {close!r}")
-        return self._search.index.reconstruct(self._rows[video_id])
+        return self.videos.places[video_id]
+
+    def duration(self, video_id: str) -> float:
+        return self.videos.table.durations[self._place(video_id)]
+
+    def source(self, video_id: str) -> Path:
+        """Where the video was last seen."""
+        self._place(video_id)
+        return Path(self._sources.get(video_id, video_id))
+
+    def _fused(self, stored: np.ndarray) -> np.ndarray:
+        return stored * np.sqrt(self.videos.scales(None))
+
+    def vector(self, video_id: str) -> np.ndarray:
+        """The fused feature of an indexed video."""
+        return self._fused(self.videos.store.vectors(np.array(self._place(video_id))))
+
+    def embed(self, video: PathLike) -> np.ndarray:
+        """The fused feature of any video file or folder of frames, made as the stored ones were."""
+        return self._fused(self._of_file(Query(video), self.videos).vectors[0])
 
     @cached_property
     def _embedder(self) -> "QueryEmbedder":
         from tssl.cache.query import QueryEmbedder
 
         spec = CacheSpec.from_json(self._manifest)
-        spec = replace(spec, settings=replace(spec.settings, views=1, decoder="pyav"))
-        return QueryEmbedder(spec, self._data, self._device, self._progress)
+        settings, name = replace(spec.settings, views=1, decoder="pyav", perturbation=None), spec.encoder.name
+        if (copy := self._model / ENCODER).exists():
+            name = str(copy if (copy / "config.json").exists() else copy / os.path.basename(name))
+        spec = replace(spec, settings=settings, encoder=replace(spec.encoder, name=name))
+        if self._head is None and (self._model / HEAD).exists():
+            self._head = load_head(self._model / HEAD, self._device)
+        return QueryEmbedder(spec, self._model, self._device, self._progress)
 
-    def embed(self, video: PathLike) -> np.ndarray:
-        """The feature of any video file or folder of frames, made as the stored ones were."""
-        if self._head is None and self._manifest["head"]:
-            self._head = load_head(self._data / _HEAD, self._device)
-        return self._fusion(token_blocks([self._embedder.tokens(Path(video))], self._head))[0]
+    def _of_file(self, query: Query, layer: Layer) -> Probe:
+        window = layer.table.window
+        with self._lock:
+            tokens, seconds = self._embedder.tokens(Path(query.source), query.span)
+            length = float(np.ptp(seconds)) * len(seconds) / max(1, len(seconds) - 1)
+            offsets = query_windows(int(window_counts(np.array(length), window)))
+            blocks = joined(
+                list(row_blocks(windows_of(tokens, seconds, window, offsets), self._head, window))
+            )
+        return Probe(layer.fusion.weighted(blocks), offsets, length)
 
-    def retrieve(self, query: PathLike, k: int = 10) -> list[Hit]:
-        """The nearest videos, best first. `query` is an indexed id, which is left out, or a video's path."""
+    def _of_id(self, video: str, query: Query, layer: Layer) -> Probe:
+        """A range is rounded to the windows that are stored."""
+        duration, window, (start, end) = self.duration(video), layer.table.window, query.span
+        if start and start >= duration:
+            raise TsslError(f"{video} ends at {duration:.1f} s, before {start:g} s; choose an earlier start")
+        if query.ranged and not window:
+            raise SettingError("a time range of an indexed video is matched with moments; ask for those")
+        place, end = layer.places[video], min(end, duration)
+        first, last = layer.starts[place], layer.starts[place + 1] - 1
+        if window:  # a range shorter than a window gets the window around it
+            first += max(0, round(min(start, (start + end - window) / 2) * HOPS / window))
+        offsets = query_windows(int(window_counts(np.array(end - start), window)))
+        return Probe(
+            layer.store.vectors(np.minimum(first + offsets, last)), offsets, end - start, (video, start, end)
+        )
+
+    def retrieve_many(
+        self,
+        queries: Sequence[PathLike | Query],
+        k: int = 10,
+        *,
+        moments: bool | None = None,
+        motion: float | None = None,
+    ) -> list[list[Hit]]:
+        """For each query the nearest videos or moments, best first; an indexed query is not its own result.
+
+        Time ranges and images find moments unless `moments` is False. `motion` is its share of the score,
+        from 0 (appearance alone) to 1; None is the fused feature's. A still is matched by appearance.
+        """
         check_range("k", k, 1)
-        name = os.fspath(query)
-        by_id = name in self._rows or not os.path.exists(name)
-        vector = self.vector(name) if by_id else self.embed(name)
-        scores, rows = self._search.search(vector[None], k + 1)
-        hits = [Hit(self.video_ids[row], float(score)) for score, row in zip(scores[0], rows[0], strict=True)]
-        return [hit for hit in hits if not (by_id and hit.video == name)][:k]
+        check_range("motion", motion or 0, 0, 1)
+        results: list[list[Hit]] = [[] for _ in queries]
+        whole: dict[float | None, list[tuple[int, Probe]]] = {}
+        for number, asked in enumerate(queries):
+            query = asked if isinstance(asked, Query) else Query(asked)
+            name = os.fspath(query.source)
+            by_id = name in self or not os.path.exists(name)
+            suggested = query.ranged or (bool(self.window) and not by_id and is_image(Path(name)))
+            layer = self.moments if (suggested if moments is None else moments) else self.videos
+            probe = self._of_id(name, query, layer) if by_id else self._of_file(query, layer)
+            share = motion if probe.seconds else 0.0
+            if layer.table.window:
+                results[number] = find_moments(layer, probe, k, share)
+            else:
+                whole.setdefault(share, []).append((number, probe))
+        for share, waiting in whole.items():
+            found = self.videos.search(np.concatenate([probe.vectors for _, probe in waiting]), k + 1, share)
+            for (number, probe), scores, rows in zip(waiting, *found, strict=True):
+                hits = (
+                    Hit(self.videos.table.videos[r], float(s))
+                    for s, r in zip(scores, rows, strict=True)
+                    if r >= 0
+                )
+                results[number] = [hit for hit in hits if not (probe.own and hit.video == probe.own[0])][:k]
+        return results
 
-
-def _write_data(
-    folder: Path, cache: FeatureCache, head: "Head | None", progress: Progress
-) -> dict[str, float]:
-    """Returns the blocks' weights."""
-    blocks = cache_blocks(cache, cache.video_ids, head, progress)
-    fusion = Fusion.fit(blocks, feature_mixes(head)["fused"])
-    faiss.serialize_index(ExactSearch.over(fusion(blocks)).index).tofile(folder / _VECTORS)
-    (folder / _STATISTICS).write_bytes(safetensors.numpy.save(fusion.statistics))
-    if head is not None:
-        head.copy_to(folder / _HEAD)
-    if cache.spec.settings.precision == "int8":
-        arrays.write_model(folder, arrays.read_model(cache.path))
-    return fusion.weights
-
-
-def build_index(
-    cache: PathLike | FeatureCache,
-    out: PathLike,
-    head: "PathLike | Head | None" = None,
-    *,
-    device: str = "auto",
-    progress: Progress = SILENT,
-) -> VideoIndex:
-    """Index every video of a cache by its fused feature. An index at `out` is brought up to date."""
-    cache, out = FeatureCache.open(cache), Path(out)
-    if not len(cache):
-        raise TsslError(f"{cache.path} holds no videos; run `tssl extract` first")
-    stored = existing_manifest(out, "index")
-    head = load_head(head, device)
-    manifest: dict[str, Any] = {
-        "data": f"data-{uuid.uuid4().hex[:8]}",
-        "cache": cache.fingerprint(),
-        "head": head and fingerprint([head.manifest["weights"], asdict(head.settings)]),
-        **asdict(cache.spec),
-        "videos": cache.video_ids,
-    }
-    if stored and all(stored[key] == manifest[key] for key in ("cache", "head", "encoder")):
-        try:
-            return VideoIndex(out, head, device, progress)
-        except TsslError:
-            progress.note(f"{out} is damaged, so it is built again.")
-    if stored is None:
-        with new_folder(out) as folder:
-            (folder / manifest["data"]).mkdir()
-            manifest["weights"] = _write_data(folder / manifest["data"], cache, head, progress)
-            write_manifest(folder, "index", **manifest)
-    else:  # the old index answers until the manifest names the new data
-        with new_folder(out / manifest["data"]) as folder:
-            manifest["weights"] = _write_data(folder, cache, head, progress)
-        write_manifest(out, "index", **manifest)
-        shutil.rmtree(out / Path(stored["data"]).name, ignore_errors=True)
-    return VideoIndex(out, head, device, progress)
+    def retrieve(
+        self,
+        query: PathLike,
+        k: int = 10,
+        *,
+        start: float | None = None,
+        end: float | None = None,
+        **options: Any,
+    ) -> list[Hit]:
+        """One query. `options` are those of `retrieve_many`."""
+        return self.retrieve_many([Query(query, start, end)], k, **options)[0]
 
 
 def retrieve(
@@ -162,6 +222,7 @@ def retrieve(
     *,
     device: str = "auto",
     progress: Progress = SILENT,
+    **options: Any,
 ) -> list[Hit]:
-    """One query. For many, open a `VideoIndex` once, which keeps the encoder loaded."""
-    return VideoIndex.open(index, device=device, progress=progress).retrieve(query, k)
+    """One query. For several, open a `VideoIndex` once, which keeps the encoder loaded."""
+    return VideoIndex.open(index, device=device, progress=progress).retrieve(query, k, **options)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tssl import ranks
-from tssl.artefact import differences, existing_manifest, new_folder, write_manifest
+from tssl.artefact import claim_folder, differences, existing_manifest, write_manifest
 from tssl.errors import TsslError
 from tssl.training.loop import CHECKPOINT, METRICS
 
@@ -49,10 +49,8 @@ def status_of(
 
 def begin(out: Path, kind: str, manifest: Mapping[str, Any], status: Status) -> None:
     def write() -> None:
-        if status == "new":
-            with new_folder(out) as folder:
-                write_manifest(folder, kind, **manifest)
-        elif status != "unfinished":
+        claim_folder(out, kind, **manifest)
+        if status in ("replaced", "outdated"):
             for name in (CHECKPOINT, METRICS):
                 (out / name).unlink(missing_ok=True)
             shutil.rmtree(out / "tensorboard", ignore_errors=True)

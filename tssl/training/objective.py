@@ -71,20 +71,23 @@ def pretext_scores(
     rng, skips = np.random.default_rng(0), model.settings.skips or ()
     everyone, device = cache.positions(video_ids), next(model.parameters()).device
 
-    def draw(min_length: int) -> np.ndarray:
-        pool = everyone[cache.frame_counts[everyone] >= min_length]
+    timeline = cache.timeline(model.settings.rate)
+
+    def draw(pool: np.ndarray, min_length: int) -> np.ndarray:
+        pool = pool[timeline.lengths[pool] >= min_length]
         return np.resize(rng.permutation(pool), clips if len(pool) else 0)
 
     def predict(videos: np.ndarray, frames: np.ndarray, read: Callable[[Tensor], Tensor]) -> np.ndarray:
+        frames = timeline.frames(videos, frames)
         tokens = cache.gather(videos[:, None], frames, cache.augmented_views(rng, len(videos))[:, None])
         shares = torch.from_numpy(tokens).split(_CLIPS_AT_ONCE)
         return torch.cat([read(model(share.to(device).float())) for share in shares]).float().cpu().numpy()
 
     scores: dict[str, float | None] = dict.fromkeys(PRETEXT_SCORES)
-    if len(videos := draw(samplers.MIN_OFL_LENGTH)):
-        frames, replaced = samplers.ofl_clips(rng, cache.frame_counts[videos])
+    if len(videos := draw(everyone, samplers.MIN_OFL_LENGTH)):
+        frames, replaced = samplers.ofl_clips(rng, timeline.lengths[videos])
         scores |= ofl_scores(predict(videos, frames, model.ofl_logits), replaced)
-    if len(videos := draw(samplers.tsp_min_length(skips))):
-        frames, classes = samplers.tsp_clips(rng, cache.frame_counts[videos], skips)
+    if len(videos := draw(everyone[timeline.steady[everyone]], samplers.tsp_min_length(skips))):
+        frames, classes = samplers.tsp_clips(rng, timeline.lengths[videos], skips)
         scores |= tsp_scores(predict(videos, frames, model.tsp_logits), classes)
     return scores

@@ -77,6 +77,7 @@ def _explain(task: TemporalTask, asked: TemporalSettings, progress: Progress) ->
     batches, total = task.batches, len(task.videos["train"])
     if asked.skips and batches.skips != asked.skips and asked.tsp:
         progress.note(f"Most videos are too short for skips {asked.skips}, so TSP uses {batches.skips}.")
+    slow = "" if batches.timeline.steady.all() else f", or well under {batches.settings.rate:g} a second,"
     needs = {
         "ofl": samplers.ofl_min_length(asked.min_distance),
         "tsp": samplers.tsp_min_length(batches.skips),
@@ -84,7 +85,8 @@ def _explain(task: TemporalTask, asked: TemporalSettings, progress: Progress) ->
     for name, frames in needs.items():
         if short := total - len(batches.videos.get(name, range(total))):
             progress.note(
-                f"{short:,} of {total:,} videos have under {frames} frames and give no {name.upper()} clip."
+                f"{short:,} of {total:,} videos have under {frames} frames{slow * (name == 'tsp')} "
+                f"and give no {name.upper()} clip."
             )
 
 

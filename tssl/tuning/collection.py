@@ -1,8 +1,9 @@
 """The videos of a run that trains on pixels: which of them decode, how long they are, and their frames."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,12 +13,17 @@ from torch import Tensor
 
 from tssl import ranks
 from tssl.artefact import read_json, write_json
+from tssl.cache.frames import shrunk_frames_at
 from tssl.cache.spec import CacheSpec
+from tssl.cache.timeline import TOLERANCE
+from tssl.cache.writer import PART_SECONDS
 from tssl.errors import VideoError
 from tssl.hardware import core_count
 from tssl.progress import Progress
 from tssl.video import render
-from tssl.video.seeking import Survey, frames_at, survey
+from tssl.video.isolation import isolated, isolated_call
+from tssl.video.reader import as_video_error
+from tssl.video.seeking import Survey, survey
 from tssl.video.sources import Source
 
 SURVEYS = "videos.json"
@@ -40,19 +46,28 @@ class Collection:
 
         def look(source: Source) -> tuple[str, Survey | str]:
             try:
-                known = stored.get(source.id, {})
-                fresh = known and source.path.exists() and known["stamp"] == source.stamp()
-                return source.id, Survey(**known) if fresh else survey(source)
+                with as_video_error(source.path):
+                    if (known := stored.get(source.id, {})) and known["stamp"] == source.stamp():
+                        return source.id, Survey(**known)
+                    return source.id, replace(isolated_call(survey, source.path), digest=source.digest())
             except VideoError as error:
                 return source.id, error.cause
 
-        own, mine = sources[ranks.rank() :: ranks.count()], {}
+        def remember(found: dict[str, Survey | str]) -> None:
+            if folder and not ranks.rank():
+                sound = {video: vars(known) for video, known in found.items() if not isinstance(known, str)}
+                write_json(folder / SURVEYS, stored | sound, indent=None)
+
+        own, mine, save_at = sources[ranks.rank() :: ranks.count()], {}, time.monotonic() + PART_SECONDS
         progress.start("Checking", "videos", len(own))
         pool = ThreadPoolExecutor(core_count())
         try:
             for video, result in pool.map(look, own):
                 mine[video] = result
                 progress.update(len(mine), len(own))
+                if time.monotonic() > save_at:
+                    remember(mine)
+                    save_at = time.monotonic() + PART_SECONDS
         finally:
             pool.shutdown(cancel_futures=True)
             progress.finish()
@@ -64,11 +79,7 @@ class Collection:
             else:
                 made.sources.append(source)
                 made.surveys.append(result)
-        if folder:
-            table = {
-                source.id: asdict(known) for source, known in zip(made.sources, made.surveys, strict=True)
-            }
-            ranks.on_first(lambda: write_json(folder / SURVEYS, table))
+        remember(found)
         return made
 
     def skip(self, source: Source, cause: str) -> None:
@@ -81,29 +92,45 @@ class Collection:
         return {source.id: place for place, source in enumerate(self.sources)}
 
     @cached_property
-    def _steps(self) -> np.ndarray:
-        """[video] decoded frames for each one that is kept."""
+    def _rates(self) -> tuple[np.ndarray, np.ndarray]:
+        """[video] frames per second: decoded, and kept by the settings."""
         settings, rates = self.spec.settings, np.array([known.fps for known in self.surveys])
-        return (
-            np.maximum(1, rates / settings.fps) if settings.fps else np.full(len(rates), settings.frame_step)
-        )
+        return rates, np.minimum(rates, settings.fps) if settings.fps else rates / settings.frame_step
+
+    @cached_property
+    def fps(self) -> float:
+        return float(np.percentile(self._rates[1], 50, method="lower"))
+
+    @cached_property
+    def _steps(self) -> np.ndarray:
+        """[video] decoded frames for each one that is kept. As in a `Timeline`, fast videos are thinned."""
+        decoded, kept = self._rates
+        return (decoded / np.where(kept > TOLERANCE * self.fps, self.fps, kept)).round(9)
+
+    @cached_property
+    def steady(self) -> np.ndarray:
+        """[video]: whether it is fast enough for a skip to mean what it does in the others."""
+        return self._rates[1] * TOLERANCE >= self.fps
 
     @cached_property
     def lengths(self) -> np.ndarray:
         """[video] kept frames."""
         return ((np.array([known.frames for known in self.surveys]) - 1) // self._steps + 1).astype(np.int64)
 
-    @property
-    def fps(self) -> float:
-        return float(np.median([known.fps for known in self.surveys] / self._steps))
-
     def frames(self, video: int, frames: np.ndarray) -> Tensor:
         """Kept frames of any shape to [..., height, width, 3] uint8. Each is decoded once."""
         numbers, places = np.unique(
             np.ceil(frames * self._steps[video] - 1e-3).astype(int), return_inverse=True
         )
-        decoded = frames_at(self.sources[video].path, self.surveys[video], numbers.tolist())
-        pixels = [render.shrunk(frame, self.spec.encoder) for frame in decoded]
+        pixels = list(
+            isolated(
+                shrunk_frames_at,
+                self.sources[video].path,
+                self.surveys[video],
+                numbers.tolist(),
+                self.spec.encoder,
+            )
+        )
         if len({frame.shape for frame in pixels}) > 1:  # a seek has passed a change of size
             pixels = [render.resized(frame, *pixels[0].shape[:2]) for frame in pixels]
         return torch.from_numpy(np.stack(pixels)[places])

@@ -100,7 +100,7 @@ class JointTask(FrameTask):
         ofl = samplers.window_clips(rng, lengths, self.window)
         tsp, replaced, classes = ofl.copy(), np.zeros(ofl.shape, bool), np.zeros_like(ofl[:, 1:])
         for_ofl = lengths >= samplers.ofl_min_length(settings.min_distance)
-        for_tsp = lengths >= samplers.tsp_min_length(settings.skips)
+        for_tsp = (lengths >= samplers.tsp_min_length(settings.skips)) & self.loader.collection.steady[videos]
         ofl[for_ofl], replaced[for_ofl] = samplers.ofl_clips(
             rng,
             lengths[for_ofl],

@@ -1,4 +1,4 @@
-"""A folder of numbered images, read as a video."""
+"""A folder of numbered images, or one image, read as a video."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tssl.errors import VideoError
-from tssl.video.frames import DEFAULT_FPS, LazyFrame
+from tssl.video.frames import DEFAULT_FPS, LazyFrame, check_size
+from tssl.video.isolation import alive
 from tssl.video.sources import frame_files
 
 
@@ -19,6 +20,7 @@ def decode(path: Path, position: float = 0.0) -> Iterator[LazyFrame]:
         nonlocal size
         try:
             with Image.open(file) as stored:
+                check_size(path, *stored.size)
                 image = ImageOps.exif_transpose(stored)
                 if image.mode.startswith("I;16"):  # `convert` would clip these to white
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -27,6 +29,7 @@ def decode(path: Path, position: float = 0.0) -> Iterator[LazyFrame]:
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise VideoError(path, f"the frame {file.name} is unreadable ({error}); replace it") from None
 
-    files = frame_files(path)
+    files = frame_files(path) if path.is_dir() else [path]
     for index, file in enumerate(files[int(position * len(files)) :]):
+        alive()
         yield index / DEFAULT_FPS, partial(pixels, file)

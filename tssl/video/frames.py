@@ -1,6 +1,7 @@
 """What every decoder yields, and the rules of size and time that they share."""
 
 import heapq
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,11 @@ from typing import SupportsFloat, TypeVar
 
 import numpy as np
 
+from tssl.errors import VideoError
+from tssl.video.isolation import alive
+
 DEFAULT_FPS = 25.0  # of folders of frames, and of streams that state no rate
+MAX_SIDE = 12_288  # pixels; 8K video has 8,192
 _REORDER_DEPTH = 3
 
 T = TypeVar("T")
@@ -30,8 +35,10 @@ def stretch(pixel_aspect: SupportsFloat | None) -> float:
     return ratio if abs(ratio - 1) > 0.01 else 1.0  # re-encoding leaves ratios such as 2048:2043
 
 
-def with_times(stamped: Iterable[tuple[float | None, T]], fps: float) -> Iterator[tuple[float, T]]:
-    """Give frames in display order strictly increasing times from zero.
+def with_times(
+    stamped: Iterable[tuple[float | None, T]], fps: float, origin: float | None = None
+) -> Iterator[tuple[float, T]]:
+    """Give frames in display order strictly increasing times from the first, or from `origin`.
 
     AVI files with B-frames hand out the right stamps in the wrong order, so stamps are sorted within a
     short window. A missing or repeated stamp becomes one frame's duration after the one before.
@@ -49,10 +56,16 @@ def with_times(stamped: Iterable[tuple[float | None, T]], fps: float) -> Iterato
                 yield heapq.heappop(stamps), waiting.popleft()
         yield from zip(sorted(stamps), waiting, strict=True)
 
-    origin, seconds = None, 0.0
+    seconds = -math.inf
     for stamp, item in reordered():
-        if origin is None:
-            origin = stamp
-        else:
-            seconds = stamp - origin if stamp - origin > seconds else seconds + 1 / fps
+        alive()
+        origin = stamp if origin is None else origin
+        seconds = stamp - origin if stamp - origin > seconds else seconds + 1 / fps
         yield seconds, item
+
+
+def check_size(path: object, width: int, height: int) -> None:
+    if max(width, height) > MAX_SIDE:
+        raise VideoError(
+            path, f"its frames are {width} x {height}, over the limit of {MAX_SIDE}; scale it down"
+        )

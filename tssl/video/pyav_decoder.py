@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -11,7 +12,11 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
 from tssl.errors import VideoError
-from tssl.video.frames import DEFAULT_FPS, LazyFrame, stretch, with_times
+from tssl.video.frames import DEFAULT_FPS, LazyFrame, check_size, stretch, with_times
+
+_SEEK_SECONDS = 4.0  # nearer than this, decoding on is as quick
+# PQ and HLG would look grey and flat as they are, so they are mapped to BT.709.
+_TO_SDR: dict[int, dict[str, Any]] = {trc: {"dst_color_trc": 1, "dst_color_primaries": 1} for trc in (16, 18)}
 
 
 @contextmanager
@@ -34,6 +39,7 @@ def open_stream(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
                 raise VideoError(path, f"the file has {holds}; remove it from the collection")
             if streams[0].cctx is None:
                 raise VideoError(path, "FFmpeg has no decoder for its codec; re-encode it")
+            check_size(path, streams[0].cctx.width, streams[0].cctx.height)
             yield container, streams[0]
     except av.FFmpegError as error:
         raise VideoError(
@@ -58,8 +64,11 @@ def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], C
     shape = None
 
     def pixels(frame: av.VideoFrame, size: tuple[int, int], turns: int) -> np.ndarray:
+        check_size(path, *size)
         try:
-            rgb = reformatter.reformat(frame, *size, format="rgb24", threads=1)
+            rgb = reformatter.reformat(
+                frame, *size, format="rgb24", threads=1, **_TO_SDR.get(frame.color_trc, {})
+            )
         except av.FFmpegError as error:
             raise VideoError(
                 path, f"its frames do not convert to RGB ({error.strerror}); re-encode it"
@@ -77,12 +86,18 @@ def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], C
     return lazily
 
 
-def decode(path: Path, threads: int, position: float = 0.0) -> Iterator[LazyFrame]:
-    """Frames from the key frame before `position`, a fraction of the video's length."""
+def decode(path: Path, threads: int, position: float = 0.0, start: float = 0.0) -> Iterator[LazyFrame]:
+    """Frames from the key frame before `position`, a fraction of the length, or before `start` seconds."""
     with open_stream(path) as (container, stream):
         stream.cctx.thread_type = "AUTO"
         stream.cctx.thread_count = threads
+        origin = None
         if position and container.duration:
             container.seek((container.start_time or 0) + int(position * container.duration))
+        elif start > _SEEK_SECONDS and (container.duration or 0) > start * av.time_base:
+            origin = next((frame.time for frame in container.decode(stream)), None) or 0.0
+            container.seek(int((origin + start - _SEEK_SECONDS / 2) * av.time_base))
         lazily = converter(path, stream)
-        yield from with_times(((f.time, lazily(f)) for f in container.decode(stream)), frame_rate(stream))
+        yield from with_times(
+            ((f.time, lazily(f)) for f in container.decode(stream)), frame_rate(stream), origin
+        )

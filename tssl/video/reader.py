@@ -5,11 +5,14 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from tssl.artefact import PathLike
 from tssl.errors import VideoError, check_choice
 from tssl.video import folder_decoder, pyav_decoder
 from tssl.video.frames import DEFAULT_FPS, Frame, LazyFrame
-from tssl.video.sources import frame_files
+from tssl.video.isolation import isolated, isolated_call
+from tssl.video.sources import frame_files, is_image
 
 _STAMP_ROUNDING = 0.001  # Matroska keeps times in whole milliseconds
 
@@ -22,15 +25,15 @@ def as_video_error(path: Path) -> Iterator[None]:
         raise VideoError(path, f"it cannot be read ({error.strerror}); check the path and rights") from None
 
 
-def _decode(path: Path, decoder: str, threads: int, at: float) -> Iterator[LazyFrame]:
+def _decode(path: Path, decoder: str, threads: int, at: float, start: float) -> Iterator[LazyFrame]:
     check_choice("decoder", decoder, ("pyav", "decord"))
-    if path.is_dir():
+    if path.is_dir() or is_image(path):
         return folder_decoder.decode(path, at)
     if decoder == "decord" and not at:
         from tssl.video import decord_decoder
 
         return decord_decoder.decode(path)
-    return pyav_decoder.decode(path, threads, at)
+    return pyav_decoder.decode(path, threads, at, start)
 
 
 def read_frames(
@@ -41,37 +44,54 @@ def read_frames(
     fps: float | None = None,
     skip: int = 0,
     position: float = 0.0,
+    span: tuple[float, float] = (0.0, math.inf),
     threads: int = 1,
 ) -> Generator[Frame, None, None]:
     """Yield a video's frames one at a time, or raise `VideoError`.
 
     Keeps every `frame_step`-th frame, or with `fps` the first of each 1/fps seconds; none is repeated.
     The first `skip` of those are passed over. `position`, a fraction of the length,
-    starts somewhere near there, and times then count from that place.
+    starts somewhere near there, and times then count from that place. `span` is from and to which second.
     """
     path = Path(path)
-    kept, last_tick = 0, -1
+    kept, last_tick, seconds = 0, -1, None
     with as_video_error(path):
-        for index, (seconds, pixels) in enumerate(_decode(path, decoder, threads, position)):
+        for index, (seconds, pixels) in enumerate(_decode(path, decoder, threads, position, span[0])):
+            if seconds + _STAMP_ROUNDING >= span[1] and kept:
+                break
+            if seconds + _STAMP_ROUNDING < span[0]:
+                continue
             tick = math.floor((seconds + _STAMP_ROUNDING) * fps) if fps else index // frame_step
             if tick > last_tick:
                 kept, last_tick = kept + 1, tick
                 if kept > skip:
                     yield Frame(seconds, pixels())
+    if not kept and seconds is not None:
+        raise VideoError(path, f"it ends at {seconds:.1f} s, before {span[0]:g} s; choose an earlier start")
     if not kept:
         raise VideoError(path, "no frame of it decodes; copy it again or re-encode it")
 
 
+def first_frame(path: Path) -> np.ndarray:
+    (frame,) = isolated(read_frames, path, span=(0.0, 0.0))
+    return frame.pixels
+
+
 def _header(path: Path) -> tuple[float, float]:
     with as_video_error(path):
-        return (len(frame_files(path)), DEFAULT_FPS) if path.is_dir() else pyav_decoder.header_length(path)
+        if path.is_dir() or is_image(path):
+            return len(frame_files(path)) if path.is_dir() else 1, DEFAULT_FPS
+        return pyav_decoder.header_length(path)
 
 
 def nominal_fps(path: Path) -> float:
-    return _header(path)[1]
+    return isolated_call(_header, path)[1]
 
 
-def estimate_frames(path: Path, frame_step: int, fps: float | None) -> int:
+def estimate_frames(
+    path: Path, frame_step: int, fps: float | None, span: tuple[float, float] = (0.0, math.inf)
+) -> int:
     """About how many frames `read_frames` will yield, without decoding."""
-    frames, rate = _header(path)
+    frames, rate = isolated_call(_header, path)
+    frames = min(frames, span[1] * rate) - span[0] * rate
     return max(1, math.ceil(frames * min(1, fps / rate) if fps else frames / frame_step))

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tssl.encoder.info import EncoderInfo
 from tssl.video.views import ViewPlan
 
 _ERASED_GREY = 127
@@ -38,23 +37,12 @@ def resize_for_crop(frames: Tensor, size: int, crop_fraction: float, keep_aspect
     return frames if shape == (height, width) else _resize(frames, *shape, mode)
 
 
-def _batch_of(pixels: np.ndarray) -> Tensor:
+def batch_of(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None]
 
 
 def resized(pixels: np.ndarray, height: int, width: int, mode: str = "bicubic") -> np.ndarray:
-    return _resize(_batch_of(pixels), height, width, mode)[0].numpy()
-
-
-def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
-    """A large frame is shrunk once, before any view is cut from it, and by timm's own resize.
-
-    Scaling while decoding is no faster, and moves tokens further from timm's (a cosine of 0.9986 at 720p).
-    """
-    if min(pixels.shape[:2]) <= 1.5 * encoder.image_size:
-        return pixels
-    how = encoder.crop_fraction, encoder.crop_mode != "squash", encoder.interpolation
-    return resize_for_crop(_batch_of(pixels), encoder.image_size, *how)[0].numpy()
+    return _resize(batch_of(pixels), height, width, mode)[0].numpy()
 
 
 def test_views(frames: Tensor, size: int, count: int) -> Tensor:

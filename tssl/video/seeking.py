@@ -12,6 +12,7 @@ import numpy as np
 from tssl.errors import VideoError
 from tssl.video import folder_decoder, pyav_decoder
 from tssl.video.frames import DEFAULT_FPS, with_times
+from tssl.video.isolation import alive
 from tssl.video.reader import as_video_error
 from tssl.video.sources import Source
 
@@ -21,15 +22,15 @@ _LANDMARK_GAP = 32  # nearer than this, decoding on is as quick as seeking
 @dataclass(frozen=True)
 class Survey:
     stamp: str
-    digest: str
     frames: int
     fps: float  # on average
     landmarks: list[list[int]]  # the number and the time stamp of key frames
+    digest: str = ""  # of the content, for whoever has read it
 
 
-def survey(source: Source) -> Survey:
+def survey(path: Path) -> Survey:
     """Raises `VideoError` for a video that is damaged anywhere."""
-    path, frames, seconds = source.path, 0, 0.0
+    source, frames, seconds = Source("", path), 0, 0.0
     landmarks: list[list[int]] = []
     with as_video_error(path):
         stamp = source.stamp()
@@ -47,7 +48,7 @@ def survey(source: Source) -> Survey:
         if not frames:
             raise VideoError(path, "no frame of it decodes; copy it again or re-encode it")
         fps = (frames - 1) / seconds if seconds else DEFAULT_FPS
-        return Survey(stamp, source.digest(), frames, fps, landmarks)
+        return Survey(stamp, frames, fps, landmarks)
 
 
 def _from_landmark(
@@ -65,6 +66,7 @@ def _from_landmark(
         frames = dropwhile(lambda f: stamp is not None and (f.pts or 0) < stamp, container.decode(stream))
         lazily = pyav_decoder.converter(path, stream)
         for number, frame in enumerate(frames, first):
+            alive()
             if landmark and number == first and not (frame.key_frame and frame.pts == stamp):
                 break
             yield number, lazily(frame)

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from tssl.artefact import PathLike, new_folder
+from tssl.errors import TsslError
 from tssl.video.writer import write_video
 
 # Each class is the one beside it played backwards, so no single frame tells the two apart.
@@ -42,3 +44,14 @@ def write_motion_clips(folder: Path, per_class: int, frames: int = 24, size: int
             rows.append((video, motion, "test" if number % 3 == 2 else "train"))
     with (folder / "dataset.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
+
+
+def synthetic_clips(folder: PathLike, per_class: int = 15) -> Path:
+    """A folder with `videos` and `dataset.csv`, generated unless it is there."""
+    folder = Path(folder)
+    if not (folder / "dataset.csv").is_file():
+        if folder.exists():
+            raise TsslError(f"{folder} exists and is not the demo's; choose another folder")
+        with new_folder(folder) as fresh:
+            write_motion_clips(fresh, per_class)
+    return folder

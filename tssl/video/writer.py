@@ -1,24 +1,28 @@
-"""Writing frames as an H.264 video, which any browser plays."""
+"""Writing frames as a video: H.264, or VP9 in WebM."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
 
+_CODECS = {  # by container
+    "webm": ("libvpx-vp9", {"crf": "36", "b": "0", "deadline": "realtime", "cpu-used": "8"}),
+    "": ("libx264", {"crf": "20", "preset": "veryfast"}),
+}
+
 
 @contextmanager
 def video_writer(
-    target: Path | BinaryIO, fps: float = 25, preset: str = "veryfast", crf: int = 20
+    target: Path | BinaryIO, fps: float, container_name: str | None = "mp4"
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """A function that adds a [height, width, 3] uint8 frame. An odd last row or column is cut off."""
-    named = isinstance(target, Path) and target.suffix != ".tmp"
-    with av.open(target, "w", None if named else "mp4") as container:
-        rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate, options={"crf": str(crf), "preset": preset})
+    codec, options = _CODECS.get(container_name or "", _CODECS[""])
+    with av.open(target, "w", container_name) as container:
+        stream: Any = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options=options)
         stream.cctx.thread_count = 1  # the same bytes on any machine
 
         def add(pixels: np.ndarray) -> None:
@@ -32,8 +36,8 @@ def video_writer(
         container.mux(stream.encode())
 
 
-def write_video(path: Path, frames: Iterable[np.ndarray], fps: float = 25, preset: str = "veryfast") -> None:
+def write_video(path: Path, frames: Iterable[np.ndarray], fps: float = 25) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with video_writer(path, fps, preset) as add:
+    with video_writer(path, fps, None) as add:
         for pixels in frames:
             add(pixels)

@@ -1,0 +1,1 @@
+"""Tokens and vectors, out to other tools and in from them."""

@@ -1,0 +1,89 @@
+"""The report's pictures, as PNG bytes."""
+
+import io
+import warnings
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+_MAX_NAMED = 40
+
+
+def _png(figure: Figure) -> bytes:
+    with warnings.catch_warnings(action="ignore"):  # a label may have letters that the font lacks
+        figure.savefig(image := io.BytesIO(), format="png", dpi=110)
+    return image.getvalue()
+
+
+def _short(label: str) -> str:
+    return label[:24].encode(errors="replace").decode()
+
+
+def curves(history: list[dict[str, Any]]) -> bytes:
+    titles = {"loss": "loss", "ofl_ap": "OFL average precision (%)", "tsp_top1": "TSP accuracy (%)"}
+    shown = [name for name in titles if name in history[0]["train"]]
+    figure = Figure((3.4 * len(shown), 2.8), layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+        for side in ("train", "unseen"):
+            if points := [(line["step"], line[side][name]) for line in history if name in line.get(side, {})]:
+                axes.plot(*zip(*points, strict=True), "o-", ms=3, label=f"{side} videos")
+        axes.set(title=titles[name], xlabel="step")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(frameon=False)
+    return _png(figure)
+
+
+def confusion(counts: list[list[int]], classes: list[str]) -> bytes:
+    matrix, named = np.array(counts), len(classes) <= _MAX_NAMED
+    figure = Figure((8, 7), layout="constrained")
+    axes = figure.subplots()
+    shares = 100 * matrix / np.maximum(1, matrix.sum(1, keepdims=True))
+    figure.colorbar(
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), shrink=0.7, label="% of the true class"
+    )
+    axes.set(xlabel="the probe's class", ylabel="true class")
+    if named:
+        names: Any = (range(len(classes)), list(map(_short, classes)))
+        axes.set_xticks(*names, rotation=60, ha="right", rotation_mode="anchor", parse_math=False)
+        axes.set_yticks(*names, parse_math=False)
+        for row, column in np.argwhere(matrix):
+            colour = "white" if shares[row, column] > 50 else "black"
+            axes.text(column, row, matrix[row, column], ha="center", va="center", size=7, color=colour)
+    return _png(figure)
+
+
+def embedding_maps(vectors: dict[str, np.ndarray], labels: list[str]) -> bytes:
+    """t-SNE of each feature. The 30 commonest labels get a mark of their own, and the rest are grey."""
+    from sklearn.manifold import TSNE
+
+    figure = Figure((11, 5), layout="constrained")
+    common = sorted(label for label, _ in Counter(filter(None, labels)).most_common(30))
+    for axes, (name, rows) in zip(figure.subplots(1, len(vectors)), vectors.items(), strict=True):
+        mapper = TSNE(perplexity=min(30, (len(rows) - 1) / 3), max_iter=400, init="random", random_state=0)
+        points = mapper.fit_transform(rows)
+        axes.scatter(*points[~np.isin(labels, common)].T, s=12, color="0.6")
+        marks = [
+            axes.scatter(
+                *points[np.array(labels) == label].T,
+                s=16,
+                color=colormaps["tab10"](n % 10),
+                marker="o^s"[n // 10],
+                lw=0,
+            )
+            for n, label in enumerate(common)
+        ]
+        axes.set(title=name, xticks=[], yticks=[])
+    if common:
+        legend = figure.legend(
+            marks,
+            [" " + _short(label) for label in common],
+            loc="outside right center",
+            fontsize=7,
+            frameon=False,
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return _png(figure)

@@ -1,0 +1,174 @@
+"""The report: scores, curves, a confusion matrix, maps and neighbours, in one file that loads nothing."""
+
+import base64
+import json
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tssl.artefact import PathLike, fingerprint, write_file
+from tssl.cache.reader import FeatureCache
+from tssl.datasets.table import Row
+from tssl.errors import TsslError, VideoError
+from tssl.evaluation.names import heading, pretext_text
+from tssl.evaluation.protocol import Protocol
+from tssl.hardware import core_count
+from tssl.models.features import Blocks, cache_blocks
+from tssl.models.fusion import Fusion, feature_mixes
+from tssl.models.head import Head
+from tssl.report import figures
+from tssl.search.store import VectorStore
+from tssl.training.loop import METRICS
+from tssl.video import previews
+from tssl.video.isolation import isolated_call
+
+_QUERIES, _NEIGHBOURS, _MAPPED, _UNLABELLED = 8, 3, 600, 5000
+_START = '<!doctype html>\n<meta name="generator" content="tssl">'
+_STYLE = """
+body { font: 15px system-ui, sans-serif; max-width: 1150px; margin: 2em auto; padding: 0 1em; color: #222 }
+table { border-collapse: collapse } img { max-width: 100% } small { color: #666 }
+th, td { padding: 4px 12px; text-align: right; border-bottom: 1px solid #ddd }
+:is(th, td):first-child { text-align: left }
+.near { width: 100%; table-layout: fixed } .near :is(th, td) { text-align: left; vertical-align: top }
+figure { margin: 4px 0 8px; padding-left: 6px; border-left: 4px solid #ccc }
+figcaption { font-size: 12px; overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
+.same { border-color: #2a8f4a } .other { border-color: #d9534f }
+"""
+
+
+def check_target(path: PathLike) -> None:
+    if Path(path).exists():
+        with open(path, "rb") as file:
+            if file.read(len(_START)) != _START.encode():
+                raise TsslError(f"{path} exists and is not a tssl report; move it, or choose another name")
+
+
+def _image(data: bytes, kind: str, alt: str) -> str:
+    return f'<img alt="{alt}" src="data:image/{kind};base64,{base64.b64encode(data).decode()}">'
+
+
+def _table(header: Iterable[str], rows: Iterable[Iterable[str]], style: str = "") -> str:
+    """The header is text; the cells are HTML."""
+    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    return f'<table class="{style}"><tr>{"".join(f"<th>{escape(h)}</th>" for h in header)}</tr>{body}</table>'
+
+
+def _scores(scores: dict[str, Any]) -> Iterator[str]:
+    def cell(feature: str, key: str) -> str:
+        span = scores["intervals"][feature].get(key)
+        return f"{scores['features'][feature][key]:.1f}" + (
+            " <small>({:.0f} to {:.0f})</small>".format(*span) if span else ""
+        )
+
+    features = list(scores["features"])
+    yield f"<h2>Scores</h2><p>{escape(scores['protocol'])}. Percent, with 95% intervals.</p>"
+    yield _table(
+        ["", *features],
+        ([escape(heading(key)), *(cell(f, key) for f in features)] for key in scores["features"]["fused"]),
+    )
+    if (pretext := scores.get("pretext", {})).get("videos"):
+        yield f"<p>On {pretext['videos']:,} unseen query videos: {pretext_text(pretext)}.</p>"
+    if seen := scores.get("queries_seen_by_head"):
+        yield f"<p>The head trained on {seen:,} query videos, without their labels.</p>"
+    if "confusion" in scores:
+        yield "<h2>Confusion of the linear probe on the fused feature</h2>"
+        yield _image(
+            figures.confusion(scores["confusion"]["fused"], scores["classes"]), "png", "confusion matrix"
+        )
+
+
+def _neighbours(
+    cache: FeatureCache,
+    rows: list[Row],
+    vectors: dict[str, np.ndarray],
+    gallery: np.ndarray,
+    asked: np.ndarray,
+) -> str:
+    found = {}
+    for name, each in vectors.items():
+        scores, near = VectorStore.over(each[gallery]).search(each[asked], _NEIGHBOURS + 1)
+        pairs = (
+            zip(gallery[row].tolist(), score.tolist(), strict=True)
+            for row, score in zip(near, scores, strict=True)
+        )
+        found[name] = [
+            [hit for hit in hits if hit[0] != query][:_NEIGHBOURS]
+            for query, hits in zip(asked, pairs, strict=True)
+        ]
+
+    def strip(row: int) -> str:
+        video = rows[row].video
+        times = cache.timestamps(video)
+        try:
+            chosen = times[[0, len(times) // 2, -1]].tolist()
+            return _image(
+                isolated_call(previews.poster, cache.source(video), chosen, 120), "jpeg", "three frames"
+            )
+        except VideoError:
+            return "<small>No picture: the video has moved, or its tokens were imported.</small>"
+
+    shown = list({*asked.tolist(), *(row for each in found.values() for hits in each for row, _ in hits)})
+    with ThreadPoolExecutor(core_count()) as pool:
+        strips = dict(zip(shown, pool.map(strip, shown), strict=True))
+
+    def figure(row: int, score: float | None, query: int) -> str:
+        own, same = rows[row], set(rows[row].label.split("|")) & set(rows[query].label.split("|"))
+        style = "" if score is None or not own.label else "same" if same else "other"
+        text = " · ".join(filter(None, ["" if score is None else f"{score:.2f}", own.label, own.video]))
+        mark = {"same": "✓ ", "other": "✗ "}.get(style, "")
+        caption = f'<figcaption title="{escape(text)}">{mark}{escape(text)}</figcaption>'
+        return f'<figure class="{style}">{strips[row]}{caption}</figure>'
+
+    lines = (
+        [
+            figure(query, None, query),
+            *("".join(figure(*hit, query) for hit in found[name][n]) for name in found),
+        ]
+        for n, query in enumerate(asked.tolist())
+    )
+    return _table(["query", *(f"{name} neighbours" for name in found)], lines, "near")
+
+
+def write_report(
+    path: PathLike,
+    cache: FeatureCache,
+    head: Head | None,
+    scored: tuple[dict[str, Any], Protocol, Blocks] | None = None,
+) -> None:
+    """Without scores, a sample of the collection is shown."""
+    check_target(path)
+    if scored:
+        rows, blocks, (gallery, asked) = scored[1].rows, scored[2], map(np.flatnonzero, scored[1].folds[0])
+    else:
+        rows = [Row(video) for video in sorted(cache.video_ids, key=fingerprint)[:_UNLABELLED]]
+        blocks, gallery = cache_blocks(cache, [row.video for row in rows], head), np.arange(len(rows))
+        asked = gallery
+    mixes, known, rng = (
+        feature_mixes(head),
+        {name: b[gallery] for name, b in blocks.items()},
+        np.random.default_rng(0),
+    )
+    vectors = {name: Fusion.fit(known, mixes[name])(blocks) for name in ("static", "fused")}
+    about = "{videos:,} videos, {frames:,} frames; {encoder} in {precision}".format(**cache.info())
+    parts = [f'{_START}<meta charset="utf-8"><title>tssl report</title><style>{_STYLE}</style>']
+    parts += ["<h1>tssl report</h1>", f"<p>{escape(about)}.</p>", *(_scores(scored[0]) if scored else ())]
+    if head is not None and (head.path / METRICS).is_file():
+        history = list(map(json.loads, (head.path / METRICS).read_text().splitlines()))
+        parts += ["<h2>Training the head</h2>", _image(figures.curves(history), "png", "training curves")]
+    if len(rows) >= 5:
+        some = rng.permutation(len(rows))[:_MAPPED]
+        maps = figures.embedding_maps(
+            {n: v[some] for n, v in vectors.items()}, [rows[r].label.partition("|")[0] for r in some]
+        )
+        parts += [
+            f"<h2>Map</h2><p>t-SNE of {len(some):,} videos.</p>",
+            _image(maps, "png", "maps of the embeddings"),
+        ]
+    parts += ["<h2>Neighbours</h2><p>Random queries. A video shows its first, middle and last frame.</p>"]
+    parts += [_neighbours(cache, rows, vectors, gallery, rng.permutation(asked)[:_QUERIES])]
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    write_file(Path(path), "\n".join(parts).encode(errors="backslashreplace"))

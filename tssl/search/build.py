@@ -1,0 +1,221 @@
+"""`tssl index`: make an index, or bring one up to date with its cache.
+
+The manifest names the folders in use. New ones are filled beside them, so the old index answers meanwhile.
+"""
+
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from itertools import compress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tssl.artefact import (
+    PathLike,
+    claim_folder,
+    fingerprint,
+    new_folder,
+    read_manifest,
+    write_json,
+    write_manifest,
+)
+from tssl.cache import arrays
+from tssl.cache.reader import FeatureCache
+from tssl.cache.records import SETTINGS
+from tssl.encoder.files import local_files
+from tssl.errors import TsslError, check_range
+from tssl.models.features import Blocks, joined, load_head, plain_view
+from tssl.models.fusion import MIN_VIDEOS_TO_STANDARDISE
+from tssl.progress import SILENT, Progress
+from tssl.search import store
+from tssl.search.index import ENCODER, HEAD, SOURCES, VideoIndex
+from tssl.search.layer import Layer, row_blocks
+from tssl.search.windows import window_counts, windows_of
+
+if TYPE_CHECKING:
+    from tssl.models.head import Head
+
+DEFAULTS = {"window": 2.0, "recall": 0.95, "exact": False}
+SAVE_SECONDS = 50.0
+_VIDEOS_AT_ONCE = 64
+_OWN_FOLDER = re.compile(r"(videos|moments|model)-[0-9a-f]{16}")
+
+
+@dataclass
+class LayerBuilder:
+    cache: FeatureCache
+    head: "Head | None"
+    window: float
+    exact: bool
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self.counts = window_counts(self.cache.durations, self.window)
+        self.rows = int(self.counts.sum())
+        self.exact = self.exact or self.rows <= store.MAX_EXACT
+        head = self.head and [self.head.manifest["weights"], asdict(self.head.settings)]
+        self.key = fingerprint([self.cache.fingerprint([]), head, self.window, self.exact])
+
+    def serves(self, layer: Layer) -> bool:
+        """Statistics and lists are fitted again when the collection has doubled or halved."""
+        fitted = layer.table.fitted
+        similar = fitted / 2 < self.rows < 2 * fitted and fitted >= MIN_VIDEOS_TO_STANDARDISE
+        return layer.table.key == self.key and (similar or self._kept(layer).sum() == len(self.cache))
+
+    def _kept(self, layer: Layer) -> np.ndarray:
+        stored, pairs = self.cache.catalogue.videos, zip(layer.table.videos, layer.table.digests, strict=True)
+        return np.array(
+            [video in stored and stored[video].source.digest == digest for video, digest in pairs], bool
+        )
+
+    def current(self, layer: Layer) -> bool:
+        return len(layer.table.videos) == len(self.cache) and bool(self._kept(layer).all())
+
+    def _blocks(self, videos: list[str]) -> Iterator[tuple[list[str], Blocks]]:
+        def rows(group: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for video, count in zip(group, self.counts[self.cache.positions(group)], strict=True):
+                yield from windows_of(*plain_view(self.cache, video), self.window, np.arange(count))
+
+        ends = np.cumsum(self.counts[self.cache.positions(videos)]) // (_VIDEOS_AT_ONCE * 16)
+        cuts = np.union1d(np.flatnonzero(np.diff(ends)) + 1, range(0, len(videos), _VIDEOS_AT_ONCE)).tolist()
+        self.progress.start("Indexing moments" if self.window else "Indexing", "videos", len(videos))
+        try:
+            for start, stop in zip(cuts, [*cuts[1:], len(videos)], strict=False):
+                group = videos[int(start) : int(stop)]
+                yield group, joined(list(row_blocks(rows(group), self.head, self.window)))
+                self.progress.update(int(stop), len(videos))
+        finally:
+            self.progress.finish()
+
+    def _add(self, layer: Layer, videos: list[str], blocks: Blocks) -> None:
+        layer.store.add(layer.fusion.weighted(blocks))
+        layer.table.videos += videos
+        layer.table.digests += map(self.cache.digest, videos)
+        layer.table.durations += self.cache.durations[self.cache.positions(videos)].tolist()
+
+    def build(self, layer: Layer | None = None, save: Callable[[Layer], object] = lambda _: None) -> Layer:
+        """Take from `layer` what has left the cache, and add what is new. `save` is called now and then."""
+        if layer is not None and not (kept := self._kept(layer)).all():
+            table = layer.table
+            layer.store.keep(np.repeat(kept, window_counts(np.array(table.durations), self.window)))
+            for name in ("videos", "digests", "durations"):
+                setattr(table, name, list(compress(getattr(table, name), kept)))
+        # In a scattered order, so that the first rows are a fair sample.
+        wanted = sorted(set(self.cache.video_ids) - set(layer.table.videos if layer else ()), key=fingerprint)
+        stream, sample = self._blocks(wanted), []
+        if layer is None:
+            for group, blocks in stream:
+                sample.append((group, blocks))
+                if sum(len(blocks["static"]) for _, blocks in sample) >= store.TRAINING_ROWS:
+                    break
+            first = joined([blocks for _, blocks in sample])
+            layer = Layer.fit(first, self.head, self.key, self.window, self.rows, self.exact)
+            self._add(layer, [video for group, _ in sample for video in group], first)
+            del sample, first
+        save_at = time.monotonic() + SAVE_SECONDS
+        for group, blocks in stream:
+            self._add(layer, group, blocks)
+            if (started := time.monotonic()) > save_at:
+                save(layer)
+                save_at = time.monotonic() + max(SAVE_SECONDS, 10 * (time.monotonic() - started))
+        return layer
+
+
+def _write_model(out: Path, cache: FeatureCache, head: "Head | None", progress: Progress) -> str:
+    """A folder with what a file query needs: the head, and the encoder unless the hub has it."""
+    spec = cache.spec
+    name = f"model-{fingerprint([cache.fingerprint([]), cache.trials, head and head.manifest])}"
+    if (out / name).exists():
+        return name
+    with new_folder(out / name) as folder:
+        if head is not None:
+            head.copy_to(folder / HEAD)
+        if spec.settings.precision == "int8" and not spec.imported:
+            arrays.write_model(folder, arrays.read_model(cache.path / SETTINGS))
+        elif Path(spec.encoder.name).is_absolute() and not spec.imported:
+            if (files := local_files(spec.encoder.name)) and files.digest() == spec.encoder.weights:
+                files.copy_to(folder / ENCODER)
+            else:
+                progress.note(
+                    f"The encoder {spec.encoder.name} is gone or has changed, so only ids can be queried."
+                )
+    return name
+
+
+def build_index(
+    cache: PathLike | FeatureCache,
+    out: PathLike,
+    head: "PathLike | Head | None" = None,
+    *,
+    window: float | None = None,
+    recall: float | None = None,
+    exact: bool | None = None,
+    rebuild: bool = False,
+    device: str = "auto",
+    progress: Progress = SILENT,
+) -> VideoIndex:
+    """Index a cache's videos, and their windows of `window` seconds (0 for none).
+
+    An index at `out` gains and loses videos as the cache has, and keeps the settings that are left out.
+    """
+    cache, out, head = FeatureCache.open(cache), Path(out), load_head(head, device)
+    if not len(cache):
+        raise TsslError(f"{cache.path} holds no videos; run `tssl extract` first")
+    if head is not None:
+        head.check_fits(cache.spec, cache.path)
+    given = {
+        name: v for name, v in {"window": window, "recall": recall, "exact": exact}.items() if v is not None
+    }
+    check_range("window", given.get("window") or 1, 0.2, 3600)
+    check_range("recall", given.get("recall", 1), 0.5, 1)
+    claim_folder(out, "index", options=DEFAULTS, layers={}, building={})
+    stored = read_manifest(out, "index")
+    options = stored["options"] | given
+
+    def commit(**changes: Any) -> None:
+        stored.update(changes)
+        write_manifest(out, "index", **stored)
+        used = {stored.get("model"), *stored["layers"].values(), *stored["building"].values()}
+        for path in out.iterdir():
+            if _OWN_FOLDER.fullmatch(path.name) and path.name not in used:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def save(kind: str, layer: Layer) -> str:
+        with new_folder(out / (name := f"{kind}-{uuid.uuid4().hex[:16]}")) as folder:
+            layer.write(folder)
+        commit(building=stored["building"] | {kind: name})
+        return name
+
+    def update(kind: str, builder: LayerBuilder) -> str:
+        layer, name = None, ""
+        for name in filter(None, [stored["building"].get(kind), not rebuild and stored["layers"].get(kind)]):
+            with suppress(TsslError):
+                if builder.serves(found := Layer.read(out / name, to_change=True)):
+                    layer = found
+                    break
+        unchanged = layer is not None and builder.current(layer) and list(layer.table.tuned)
+        layer = builder.build(layer, lambda partial: save(kind, partial))
+        layer.tune(options["recall"])
+        return name if unchanged == layer.table.tuned else save(kind, layer)
+
+    windows = {"videos": 0.0} | ({"moments": float(options["window"])} if options["window"] else {})
+    layers = {
+        kind: update(kind, LayerBuilder(cache, head, size, options["exact"], progress))
+        for kind, size in windows.items()
+    }
+    sources = {video: revision.source.path for video, revision in cache.catalogue.videos.items()}
+    write_json(out / SOURCES, sources, indent=None)
+    commit(
+        options=options,
+        layers=layers,
+        building={},
+        model=_write_model(out, cache, head, progress),
+        **asdict(cache.spec),
+    )
+    return VideoIndex(out, head, device, progress)

@@ -1,0 +1,148 @@
+"""`tssl duplicates`: re-encoded, rescaled and trimmed copies.
+
+Similar windows only propose a pair, since two cuts of one scene look alike too. A copy also changes alike:
+lined up in time, its tokens move about their mean as the original's do.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tssl.artefact import PathLike
+from tssl.cache.reader import FeatureCache
+from tssl.datasets.table import match_rows
+from tssl.errors import check_range
+from tssl.models.features import plain_view
+from tssl.progress import SILENT, Progress, tracked
+from tssl.search.build import LayerBuilder
+from tssl.search.layer import Layer
+from tssl.search.windows import HOPS
+
+THRESHOLD = 0.45
+_WINDOW, _QUERY_WINDOWS, _NEIGHBOURS, _CANDIDATES = 2.0, 3, 60, 8
+_MIN_LOOK = 0.35  # the cosine of standardised mean tokens, below which a pair is not examined
+_STILL, _SAME_STILL = 1e-3, 0.95  # tokens that move less than this share say nothing by their change
+_MIN_OVERLAP, _MAX_FRAMES = 0.75, 256
+
+Video = tuple[np.ndarray, np.ndarray]  # tokens and seconds
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    video: str  # the shorter of the two
+    other: str
+    score: float  # the cosine of their changes
+    offset: float  # the second of `other` at which `video` starts
+    leak: str = ""  # such as "test/train", where a table has the two in different splits
+
+
+def _at(video: Video, times: np.ndarray) -> np.ndarray:
+    tokens, seconds = video
+    return tokens[np.searchsorted((seconds[1:] + seconds[:-1]) / 2, times)].astype(np.float32)
+
+
+def _frame_time(video: Video, second: float) -> float:
+    return float(video[1][min(np.searchsorted(video[1], second), len(video[1]) - 1)])
+
+
+def _best_shift(a: np.ndarray, b: np.ndarray) -> int:
+    """The row of b that a's first row belongs at, by the correlation of their changes where they overlap."""
+    a, b = a - a.mean(0), b - a.mean(0)
+    least = max(1, round(_MIN_OVERLAP * min(len(a), len(b))))
+    shifts = np.arange(least - len(a), len(b) - least + 1)
+    starts, stops = np.maximum(0, -shifts), np.minimum(len(a), len(b) - shifts)
+
+    def sums(rows: np.ndarray, by: np.ndarray | int) -> np.ndarray:
+        totals = np.cumsum(np.concatenate([0 * rows[:1], rows]), axis=0, dtype=np.float64)
+        return totals[stops + by] - totals[starts + by]
+
+    diagonals = np.arange(len(b)) - np.arange(len(a))[:, None] + len(a) - 1
+    products = np.bincount(diagonals.ravel(), (a @ b.T).ravel())[shifts + len(a) - 1]
+    sum_a, sum_b, counts = sums(a, 0), sums(b, shifts), stops - starts
+    spread_a = sums(np.vecdot(a, a), 0) - np.vecdot(sum_a, sum_a) / counts
+    spread_b = sums(np.vecdot(b, b), shifts) - np.vecdot(sum_b, sum_b) / counts
+    shared = products - np.vecdot(sum_a, sum_b) / counts
+    return int(shifts[np.argmax(shared / np.sqrt(np.abs(spread_a * spread_b) + 1e-9))])
+
+
+def compare(short: Video, long: Video, here: float, there: float, look: float) -> tuple[float, float]:
+    """The score and the offset, given that the windows at `here` and `there` look alike."""
+    tick = max(
+        float(np.median(np.diff(seconds))) if len(seconds) > 1 else 0.04 for _, seconds in (short, long)
+    )
+    tick = max(tick, 1 / 60)
+    here, first = _frame_time(short, here), _frame_time(long, there - 4 * _WINDOW)
+    ours = np.arange(here, max(here, min(short[1][-1], here + 2 * _WINDOW)) + tick / 2, tick)
+    theirs = np.arange(first, max(first, min(long[1][-1], there + 6 * _WINDOW)) + tick / 2, tick)
+    offset = first + tick * _best_shift(_at(short, ours), _at(long, theirs)) - here
+    times = short[1][:: -(-len(short[1]) // _MAX_FRAMES)]
+    shared = times[(times + offset > -tick / 2) & (times + offset < long[1][-1] + tick / 2)]
+    if len(shared) < max(1, round(_MIN_OVERLAP * len(times))):
+        return 0.0, offset
+    a, b = _at(short, shared), _at(long, shared + offset)
+    if len(shared) < 4 or a.var(0).sum() < _STILL * np.vecdot(a, a).mean():
+        return look * (look >= _SAME_STILL), offset
+    # Without the steady drift, which two cuts of one slow pan would share.
+    trend = np.linalg.qr(np.vander(shared - shared.mean(), 2))[0]
+    a, b = ((x - trend @ (trend.T @ x)).ravel() for x in (a, b))
+    return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-9)), offset
+
+
+def _candidates(layer: Layer, place: int) -> dict[int, tuple[float, float, float]]:
+    """For the videos that look most like this one: a cosine, and the seconds of the two windows."""
+    starts, hop = layer.starts, _WINDOW / HOPS
+    own = np.unique(np.linspace(starts[place], starts[place + 1] - 1, _QUERY_WINDOWS + 2)[1:-1].astype(int))
+    depth = _NEIGHBOURS + min(2000, int(starts[place + 1] - starts[place]))  # its own windows come first
+    scores, rows = layer.search(layer.store.vectors(own), depth, 0.0)
+    found: dict[int, tuple[float, float, float]] = {}
+    for query, rank in zip(*np.unravel_index(np.argsort(-scores, axis=None), scores.shape), strict=True):
+        if scores[query, rank] < _MIN_LOOK or len(found) == _CANDIDATES:
+            break
+        if (other := int(np.searchsorted(starts, rows[query, rank], side="right")) - 1) != place:
+            seconds = hop * (own[query] - starts[place]), hop * (rows[query, rank] - starts[other])
+            found.setdefault(other, (float(scores[query, rank]), *seconds))
+    return found
+
+
+def find_duplicates(
+    cache: PathLike | FeatureCache,
+    dataset: PathLike | None = None,
+    *,
+    threshold: float = THRESHOLD,
+    progress: Progress = SILENT,
+) -> list[Duplicate]:
+    """Pairs of which one video is, or is mostly within, the other. Leaks across splits come first."""
+    check_range("threshold", threshold, 0.01, 1)
+    cache = FeatureCache.open(cache)
+    splits = (
+        {row.video: row.split for row in match_rows(dataset, cache.video_ids, progress)} if dataset else {}
+    )
+    if len(cache) < 2:
+        return []
+    layer = LayerBuilder(cache, None, _WINDOW, False, progress).build()
+    layer.tune(0.95)
+    videos, durations = layer.table.videos, layer.table.durations
+    pairs: dict[tuple[str, str], tuple[float, float]] = {}
+    firsts: dict[str, str] = {}
+    for video in cache.video_ids:  # identical files, however many there are
+        if (first := firsts.setdefault(cache.digest(video), video)) != video:
+            pairs[first, video] = 1.0, 0.0
+    for place in tracked(range(len(videos)), "Comparing", "videos", progress):
+        for other, (look, *seconds) in _candidates(layer, place).items():
+            sides = sorted(
+                zip((place, other), seconds, strict=True), key=lambda s: (durations[s[0]], videos[s[0]])
+            )
+            (short, here), (long, there) = ((videos[one], at) for one, at in sides)
+            if (short, long) not in pairs:
+                score, offset = compare(plain_view(cache, short), plain_view(cache, long), here, there, look)
+                if score >= threshold:
+                    pairs[short, long] = score, offset
+
+    def leak(*pair: str) -> str:
+        sides = [splits.get(video, "") for video in pair]
+        return "/".join(sides) if all(sides) and sides[0] != sides[1] else ""
+
+    found = [
+        Duplicate(*pair, score, round(float(at), 3) + 0.0, leak(*pair)) for pair, (score, at) in pairs.items()
+    ]
+    return sorted(found, key=lambda pair: (not pair.leak, -pair.score, pair.video, pair.other))

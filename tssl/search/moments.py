@@ -1,0 +1,95 @@
+"""From the windows that match a query to stretches of video that do not overlap."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tssl.search.layer import Layer
+from tssl.search.windows import HOPS
+
+MAX_QUERY_WINDOWS = 16
+_NEARLY_AS_GOOD = 0.9  # a still's hit grows over neighbouring windows with this share of its score
+
+
+@dataclass(frozen=True)
+class Hit:
+    video: str
+    score: float  # a cosine, from -1 to 1
+    start: float | None = None  # seconds, for a moment
+    end: float | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A query as vectors. For moments there are several, each `offsets` hops after the first."""
+
+    vectors: np.ndarray
+    offsets: np.ndarray
+    seconds: float  # 0 for a still image
+    own: tuple[str, float, float] | None = None  # the indexed stretch that it is, which is no result
+
+
+def query_windows(count: int) -> np.ndarray:
+    """Of a query's windows, those to match: about end to end, and not the last, which may be cut short."""
+    last = max(0, count - 2)
+    return np.unique(np.linspace(0, last, min(MAX_QUERY_WINDOWS, 1 + round(last / HOPS))).round()).astype(int)
+
+
+def _placements(layer: Layer, probe: Probe, depth: int, motion: float | None) -> list[Hit]:
+    """Each window that is found says where the whole query would lie. Those places are scored, best first."""
+    scores, rows = layer.search(probe.vectors, depth, motion)
+    found, starts = rows >= 0, layer.starts
+    videos = np.searchsorted(starts, rows, side="right") - 1
+    latest = np.maximum(starts[videos], starts[videos + 1] - 1 - probe.offsets[-1])
+    firsts, places = np.unique(
+        np.clip(rows - probe.offsets[:, None], starts[videos], latest)[found], return_index=True
+    )
+    videos, scores = videos[found][places], scores[found][places]
+    if len(probe.offsets) > 1:
+        kept = np.argsort(-scores)[: 2 * depth]
+        firsts, videos, scores = firsts[kept], videos[kept], np.zeros(len(kept))
+        for offset, vector in zip(probe.offsets, probe.vectors * layer.scales(motion), strict=True):
+            scores += layer.store.vectors(np.minimum(firsts + offset, starts[videos + 1] - 1)) @ vector
+        scores /= len(probe.offsets)
+    table, hits = layer.table, []
+    for place in np.argsort(-scores, kind="stable"):
+        start, duration = (
+            float(firsts[place] - starts[videos[place]]) * table.window / HOPS,
+            table.durations[videos[place]],
+        )
+        end = min(duration, start + max(table.window, probe.seconds))
+        hits.append(Hit(table.videos[videos[place]], float(scores[place]), round(start, 3), round(end, 3)))
+    return hits
+
+
+def _overlap(a: Hit, b: Hit) -> bool:
+    return max(a.start or 0, b.start or 0) < min(a.end or 0, b.end or 0) - 1e-3
+
+
+def _merged(candidates: list[Hit], probe: Probe) -> list[Hit]:
+    """Of hits that overlap, the best stands for all. A still's hit grows to the length of its scene."""
+    own = [Hit(probe.own[0], np.inf, *probe.own[1:])] if probe.own else []
+    taken = {hit.video: [hit] for hit in own}
+    for hit in candidates:
+        others = taken.setdefault(hit.video, [])
+        met = sorted((other for other in others if _overlap(hit, other)), key=lambda other: -other.score)
+        if not met:
+            others.append(hit)
+        elif not probe.seconds and hit.score >= _NEARLY_AS_GOOD * met[0].score:
+            start, end = min(one.start or 0 for one in (hit, *met)), max(one.end or 0 for one in (hit, *met))
+            others[:] = [
+                *(other for other in others if other not in met),
+                replace(met[0], start=start, end=end),
+            ]
+    return sorted(
+        (hit for hits in taken.values() for hit in hits if hit not in own), key=lambda hit: -hit.score
+    )
+
+
+def find_moments(layer: Layer, probe: Probe, k: int, motion: float | None) -> list[Hit]:
+    depth = 2 * HOPS * (k + 1)
+    while len(hits := _merged(_placements(layer, probe, depth, motion), probe)) < k and depth < len(
+        layer.store
+    ):
+        depth *= 4
+    return hits[:k]

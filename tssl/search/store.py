@@ -1,0 +1,103 @@
+"""Vectors in FAISS, numbered in order: searched exactly, or by an inverted file that is tuned to a recall."""
+
+import math
+import threading
+from typing import Any
+
+import faiss
+import numpy as np
+from faiss.contrib.inspect_tools import get_invlist_sizes
+
+MAX_EXACT = 20_000  # vectors; an exact search of this many takes about 10 ms
+TRAINING_ROWS = 40_000
+_MAX_GPU_K = 2048
+_MIN_GPU_PAIRS = 5_000_000  # less than this is done on a CPU before CUDA has started
+_TUNING_K, _BLOCK = 10, 16_384
+
+
+class VectorStore:
+    """Inner products. The index moves to the GPUs once there is work enough for them."""
+
+    def __init__(self, index: Any) -> None:
+        self.index = index
+        self._on_gpu: Any = None
+        self._pairs = 0
+        self._gpu_lock = threading.Lock()  # a GPU index serves one thread at a time
+
+    @classmethod
+    def over(cls, vectors: np.ndarray) -> "VectorStore":
+        store = cls(faiss.IndexFlatIP(vectors.shape[1]))
+        store.add(vectors)
+        return store
+
+    @classmethod
+    def trained(cls, sample: np.ndarray, expected: int) -> "VectorStore":
+        """An empty inverted file with a byte for each number, for about `expected` vectors like these."""
+        lists = max(1, min(round(math.sqrt(expected)), len(sample) // 39))  # FAISS wants 39 rows a list
+        index = faiss.index_factory(sample.shape[1], f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
+        index.train(sample)
+        index.make_direct_map()
+        return cls(index)
+
+    def __len__(self) -> int:
+        return self.index.ntotal
+
+    @property
+    def lists(self) -> int:
+        """0 for an exact store."""
+        return getattr(self.index, "nlist", 0)
+
+    def add(self, vectors: np.ndarray) -> None:
+        self.index.add(np.ascontiguousarray(vectors, np.float32))
+
+    def keep(self, kept: np.ndarray) -> None:
+        """Remove the rows that are False. The others close up."""
+        if self.lists:
+            self.index.make_direct_map(False)
+        self.index.remove_ids(np.flatnonzero(~kept))
+        if self.lists:
+            rows, inverted = np.cumsum(kept) - 1, self.index.invlists
+            for number, size in enumerate(get_invlist_sizes(inverted).tolist()):
+                if size:
+                    ids = faiss.rev_swig_ptr(inverted.get_ids(number), size)
+                    ids[:] = rows[ids]
+            self.index.make_direct_map()
+
+    def vectors(self, rows: np.ndarray) -> np.ndarray:
+        return self.index.reconstruct_batch(np.ravel(rows)).reshape(*np.shape(rows), self.index.d)
+
+    def search(self, queries: np.ndarray, k: int, probes: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """(scores, rows), each [query, min(k, size)], best first. Rows that are not found are -1."""
+        queries, k = np.ascontiguousarray(queries, np.float32), min(k, len(self))
+        probes = min(self.lists, max(probes, math.ceil(4 * k * self.lists / len(self))))
+        self._pairs += len(queries) * len(self)
+        if self._pairs >= _MIN_GPU_PAIRS and max(k, probes) <= _MAX_GPU_K and faiss.get_num_gpus():
+            with self._gpu_lock:
+                if self._on_gpu is None:
+                    self._on_gpu = faiss.index_cpu_to_all_gpus(self.index)
+                if probes:
+                    faiss.GpuParameterSpace().set_index_parameter(self._on_gpu, "nprobe", probes)
+                return self._on_gpu.search(queries, k)
+        return self.index.search(
+            queries, k, params=faiss.SearchParametersIVF(nprobe=probes) if probes else None
+        )
+
+    def tuned_probes(self, queries: np.ndarray, own: np.ndarray, recall: float) -> list[int]:
+        """For each set of [set, query, dim], how many lists to search. `own` are the queries' own rows.
+
+        A true neighbour is found once its list is among those searched. The aim lies halfway from `recall`
+        to 1, which leaves room for quantisation and for other queries.
+        """
+        flat = queries.reshape(-1, self.index.d)
+        best = faiss.ResultHeap(len(flat), _TUNING_K + 1, keep_max=True)
+        for start in range(0, len(self), _BLOCK):
+            block = self.vectors(np.arange(start, min(len(self), start + _BLOCK)))
+            scores, rows = faiss.knn(flat, block, _TUNING_K + 1, faiss.METRIC_INNER_PRODUCT)
+            best.add_result(scores, rows + start)
+        best.finalize()
+        rows = best.I.clip(0, len(self) - 1)
+        homes = faiss.vector_to_array(self.index.direct_map.array)[rows] >> 32
+        order = self.index.quantizer.search(flat, self.lists)[1].argsort(axis=1)
+        needed = np.take_along_axis(order, homes, axis=1).reshape(len(queries), len(own), -1) + 1
+        others = rows.reshape(needed.shape) != own[:, None]
+        return [math.ceil(np.quantile(n[o], (1 + recall) / 2)) for n, o in zip(needed, others, strict=True)]

@@ -1,0 +1,114 @@
+"""Decoding in child processes, so that a file which hangs or crashes FFmpeg costs that file alone."""
+
+import atexit
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tssl.errors import TsslError, VideoError, first_line
+
+PATIENCE_SECONDS = 120  # without a single frame
+
+T = TypeVar("T")
+_idle: list[subprocess.Popen[bytes]] = []
+_patience = 0  # set in a child alone
+
+
+def alive() -> None:
+    """Decoders call this at each frame. The alarm ends a child even while it is stuck in C."""
+    if _patience:
+        signal.alarm(_patience)
+
+
+def _start() -> subprocess.Popen[bytes]:
+    path = os.pathsep.join(filter(None, sys.path))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", "from tssl.video.isolation import serve; serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
+        start_new_session=True,  # Ctrl-C is for the parent; a child ends when its pipes close
+        pipesize=2**20,
+    )
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError), child:
+        child.kill()
+
+
+atexit.register(lambda: list(map(_stop, _idle)))
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _take() -> subprocess.Popen[bytes]:
+    with suppress(IndexError):
+        while (child := _idle.pop()).poll() is not None:
+            _stop(child)
+        return child
+    return _start()
+
+
+def isolated(
+    function: Callable[..., Iterator[T]], path: Path, *more: Any, **options: Any
+) -> Generator[T, None, None]:
+    """What `function(path, ...)` yields, from a child. One that is read to its end serves again."""
+    child: Any = _take()
+    kind = None
+    try:
+        pickle.dump((function, path, more, options, os.getcwd(), PATIENCE_SECONDS), child.stdin)
+        child.stdin.flush()
+        while True:
+            kind, value = pickle.load(child.stdout)
+            if kind != "item":
+                break
+            yield value
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        hung = child.wait() == -signal.SIGALRM
+        fault = f"gave no frame for {PATIENCE_SECONDS} s" if hung else f"crashed (code {child.returncode})"
+        raise VideoError(path, f"the decoder {fault}; try again, or re-encode it") from None
+    finally:
+        (_idle.append if kind in ("end", "error") else _stop)(child)
+    if kind == "error":
+        raise value
+
+
+def _only(path: Path, function: Callable[..., T], *more: Any) -> Iterator[T]:
+    yield function(path, *more)
+
+
+def isolated_call(function: Callable[..., T], path: Path, *more: Any) -> T:
+    (result,) = isolated(_only, path, function, *more)
+    return result
+
+
+def serve() -> None:
+    global _patience
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not land among the replies
+
+    def reply(kind: str, value: Any) -> None:
+        signal.alarm(0)  # the parent may be slow to read
+        pickle.dump((kind, value), replies, protocol=5)
+        replies.flush()
+
+    while True:
+        function, path, more, options, folder, _patience = pickle.load(sys.stdin.buffer)
+        try:
+            os.chdir(folder)
+            alive()
+            for item in function(path, *more, **options):
+                reply("item", item)
+                alive()
+            reply("end", None)
+        except TsslError as error:
+            reply("error", error)
+        except Exception as error:  # an odd file makes a decoder's bindings fail in many ways
+            reply("error", VideoError(path, f"the decoder failed ({first_line(error)}); re-encode it"))
