@@ -9,6 +9,7 @@ from tssl.artefact import PathLike
 from tssl.cache.reader import FeatureCache
 from tssl.cache.timeline import on_clock
 from tssl.pretext.samplers import CLIP_FRAMES, spread_clips
+from tssl.pretext.settings import TemporalSettings
 from tssl.progress import SILENT, Progress
 
 if TYPE_CHECKING:
@@ -45,30 +46,37 @@ def readout_frames(
     return starts + spread_clips(np.full(clips, span), through, frames)
 
 
+def block_frames(block: str, length: int, settings: TemporalSettings, count: int) -> np.ndarray:
+    """The change layer reads short clips, which keep quick movements, and so it reads three times as many."""
+    if block == "change":
+        return readout_frames(length, settings.span or CLIP_FRAMES, 3 * count)
+    return readout_frames(length, settings.window or CLIP_FRAMES, count)
+
+
 def token_blocks(
     videos: Iterable[tuple[np.ndarray, np.ndarray]], head: "Head | None", count: int = READOUT_CLIPS
 ) -> Blocks:
     """The static and drift blocks, and a head's over `count` clips, of tokens and their times."""
     static: list[np.ndarray] = []
-    drifts, motions, clips = [], [], []
+    drifts, motions = [], []
+    clips: dict[str, list[np.ndarray]] = {block: [] for block in (head.block_shares() if head else ())}
     for stored, seconds in videos:
         tokens = stored.astype(np.float32, copy=False)
         if head is not None:
             ticks, _ = on_clock(seconds, head.settings.rate)
-            frames = ticks[readout_frames(len(ticks), head.settings.window or CLIP_FRAMES, count)]
-            if head.settings.shuffle_frames:
-                rng = np.random.default_rng([head.settings.seed, len(tokens), len(static)])
-                clips.append(tokens[rng.permuted(frames, axis=1)])
-                tokens = rng.permutation(tokens)
-            else:
-                clips.append(tokens[frames])
+            for block, found in clips.items():
+                frames = ticks[block_frames(block, len(ticks), head.settings, count)]
+                if head.settings.shuffle_frames:
+                    frames = np.random.default_rng([head.settings.seed, len(static)]).permuted(frames, axis=1)
+                found.append(tokens[frames])
         static.append(tokens.mean(0))
         drifts.append(drift(tokens))
         motions.append(tokens.var(0).sum())
     blocks = {"static": np.stack(static), "drift": np.stack(drifts), "motion": np.array(motions)}
     if head is not None:
-        for name, block in head.embed_clips(np.concatenate(clips)).items():
-            blocks[name] = block.reshape(len(clips), count, -1).mean(1)
+        for block, found in clips.items():
+            embedded = head.embed_clips(block, np.concatenate(found))
+            blocks[block] = embedded.reshape(len(found), len(found[0]), -1).mean(1)
     return blocks
 
 

@@ -110,10 +110,10 @@ class Head:
         return np.array([cache.digest(video) in seen for video in video_ids], bool)
 
     @torch.no_grad()
-    def embed_clips(self, clips: np.ndarray) -> dict[str, np.ndarray]:
-        """[clip, 8, dim] tokens to blocks of [clip, width], in fp32 so that any machine gives the same."""
+    def embed_clips(self, block: str, clips: np.ndarray) -> np.ndarray:
+        """[clip, 8, dim] tokens to a block of [clip, width], in fp32 so that any machine gives the same."""
         tokens = torch.from_numpy(clips).to(next(self.model.parameters()).device).float()
-        return {name: block.cpu().numpy() for name, block in self.model.read_out(tokens).items()}
+        return self.model.read_out(tokens, block).cpu().numpy()
 
     def block_shares(self) -> dict[str, float]:
         """What the temporal feature is made of. A part that no loss trained is left out."""

@@ -146,15 +146,18 @@ class TemporalModel(nn.Module):
         if self.change is None:
             return self.project(pool(self(tokens), "halves"))
         # Standardised over the batch, as it will be over the collection when it is read out.
-        return F.batch_norm(
-            self._through(self.change, self.prepare(tokens)).float(), None, None, training=True
-        )
+        return F.batch_norm(self.read_out(tokens, "change").float(), None, None, training=True)
 
-    def read_out(self, tokens: Tensor) -> dict[str, Tensor]:
-        """The blocks of the temporal feature, each [clip, its width]."""
-        tokens = self.prepare(tokens)
-        blocks = {"order": pool(self._through(self.backbone, tokens), self.settings.pooling)}
-        return blocks if self.change is None else blocks | {"change": self._through(self.change, tokens)}
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        """Those of the temporal feature."""
+        return ("order",) if self.change is None else ("order", "change")
+
+    def read_out(self, tokens: Tensor, block: str) -> Tensor:
+        """[clip, the block's width]."""
+        if block == "change" and self.change is not None:
+            return self._through(self.change, self.prepare(tokens))
+        return pool(self(tokens), self.settings.pooling)
 
 
 def pool(outputs: Tensor, pooling: str) -> Tensor:

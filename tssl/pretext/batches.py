@@ -14,7 +14,7 @@ from tssl.pretext import samplers
 from tssl.pretext.settings import TemporalSettings
 
 _STRIDE_SECONDS = 0.148  # the paper's stride of 4, at 24 to 30 frames per second
-_WINDOW_SECONDS = 1.6
+_WINDOW_SECONDS, _SPAN_SECONDS = 1.6, 0.27
 _PAPER_SKIPS = (1, 4, 8)
 
 
@@ -62,6 +62,7 @@ def derive_for(settings: TemporalSettings, fps: float, lengths: np.ndarray) -> T
         stride=stride,
         skips=samplers.fitting_skips(skips, lengths),
         window=settings.window or default_window(fps),
+        span=settings.span or max(samplers.CLIP_FRAMES, round(_SPAN_SECONDS * fps)),
     )
 
 
@@ -142,7 +143,8 @@ class ClipBatches:
         rows = np.searchsorted(self._stretch_ends, picks, side="right")
         videos = self.videos["pair"][rows]
         room = self.timeline.lengths[videos] // self._stretches[rows]
-        spans = np.minimum(room, self.window)
+        shortest = min(self.window, self.settings.span or self.window)
+        spans = np.minimum(room, np.rint(shortest * (self.window / shortest) ** rng.random(size)).astype(int))
         starts = (self._stretch_ends[rows] - 1 - picks) * room + rng.integers(room - spans + 1)
         views = rng.integers(self.cache.views, size=size)
         others = (views + self.cache.augmented_views(rng, size)) % self.cache.views

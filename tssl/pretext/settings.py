@@ -40,13 +40,14 @@ class TemporalSettings(Optimisation):
     min_distance: int = 1
     outliers: tuple[int, ...] = (0, MAX_OUTLIERS)
     skips: tuple[int, ...] | None = None
-    window: int | None = None  # the frames that one contrastive or read-out clip is spread over
+    window: int | None = None  # the frames that a read-out clip is spread over, and a contrastive one at most
+    span: int | None = None  # the same for the change layer's read-out, and a contrastive clip at least
     plain_share: float = 0.5  # of OFL and TSP clips, the share drawn from view 0
-    shuffle_frames: bool = False  # a control: train and read with every video's frames in random order
+    shuffle_frames: bool = False  # a control: train and read with each clip's frames in random order
 
     # Read-out
     pooling: str = "halves"
-    temporal_weight: float = 1.8  # against static's 1
+    temporal_weight: float = 3.0  # against static's 1
     order_share: float = 0.2  # of the temporal feature, the transformer's; the change layer has the rest
     adapt_weight: bool = True  # scale temporal_weight by how much the collection's videos move
 
@@ -58,7 +59,7 @@ class TemporalSettings(Optimisation):
             check_range(name, getattr(self, name), 0)
         for name in ("dropout", "channel_dropout"):
             check_range(name, getattr(self, name), 0, 0.95)
-        for name in ("stride", "window"):
+        for name in ("stride", "window", "span"):
             if getattr(self, name) is not None:
                 check_range(name, getattr(self, name), 1)
         for name in ("plain_share", "order_share"):
@@ -93,6 +94,7 @@ PRESETS = {
         stride=4,
         skips=(1, 4, 8),
         window=32,
+        span=32,
         plain_share=0.0,
         pooling="mean",
         temporal_weight=1.0,

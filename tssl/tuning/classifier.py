@@ -49,8 +49,11 @@ class ClipClassifier(nn.Module):
         self.encoder = TrainableEncoder(encoder, settings, device, crops)
         self.frames, self.window = CLIP_FRAMES, head.settings.window or CLIP_FRAMES
         with torch.no_grad():
-            blocks = head.cpu().eval().read_out(torch.zeros(2, CLIP_FRAMES, encoder.info.dim))
-        width = encoder.info.dim + sum(block.shape[1] for block in blocks.values())
+            blocks = [
+                head.cpu().eval().read_out(torch.zeros(2, CLIP_FRAMES, encoder.info.dim), b)
+                for b in head.blocks
+            ]
+        width = encoder.info.dim + sum(block.shape[1] for block in blocks)
         linear = nn.Linear(width, classes)
         nn.init.zeros_(linear.weight)  # so that no random gradient reaches the pretrained weights
         classify = nn.Sequential(nn.BatchNorm1d(width, affine=False), nn.Dropout(settings.dropout), linear)
@@ -59,7 +62,7 @@ class ClipClassifier(nn.Module):
     def forward(self, own: Tensor, videos: int) -> Tensor:
         """[video, clip, class] logits, from this rank's `encoder.frozen_part`."""
         clips = self.encoder(own, videos).flatten(0, 1)
-        blocks = [clips.mean(1), *self.top.head.read_out(clips).values()]
+        blocks = [clips.mean(1), *(self.top.head.read_out(clips, block) for block in self.top.head.blocks)]
         return self.top.classify(torch.cat([b.float() for b in blocks], 1)).float().unflatten(0, (videos, -1))
 
 

@@ -53,7 +53,15 @@ class JointSettings(FrameSettings, TemporalSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("frames", "whiten", "change_width", "plain_share", "clip_level", "shuffle_frames"):
+        for name in (
+            "frames",
+            "rate",
+            "whiten",
+            "change_width",
+            "plain_share",
+            "clip_level",
+            "shuffle_frames",
+        ):
             if getattr(self, name) != getattr(JointSettings, name):
                 raise SettingError(f"joint training cannot change {name}; leave it out")
         if not (self.ofl or self.tsp):
