@@ -194,7 +194,9 @@ def build_index(
 
     def update(kind: str, builder: LayerBuilder) -> str:
         layer, name = None, ""
-        for name in filter(None, [stored["building"].get(kind), not rebuild and stored["layers"].get(kind)]):
+        for name in filter(
+            None, [stored["building"].get(kind), None if rebuild else stored["layers"].get(kind)]
+        ):
             with suppress(TsslError):
                 if builder.serves(found := Layer.read(out / name, to_change=True)):
                     layer = found

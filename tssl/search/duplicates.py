@@ -42,7 +42,7 @@ def _at(video: Video, times: np.ndarray) -> np.ndarray:
 
 
 def _frame_time(video: Video, second: float) -> float:
-    return float(video[1][min(np.searchsorted(video[1], second), len(video[1]) - 1)])
+    return float(video[1][min(int(np.searchsorted(video[1], second)), len(video[1]) - 1)])
 
 
 def _best_shift(a: np.ndarray, b: np.ndarray) -> int:

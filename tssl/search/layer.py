@@ -89,7 +89,7 @@ class Layer:
 
     def write(self, folder: Path) -> None:
         with (folder / _VECTORS).open("wb") as file:  # through Python, so that a full disk is an OSError
-            faiss.write_index(self.store.index, faiss.PyCallbackIOWriter(file.write))
+            faiss.write_index(self.store.index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
         (folder / _STATISTICS).write_bytes(safetensors.numpy.save(self.fusion.statistics))
         self.table.crc32 = [file_crc(folder / name) for name in (_VECTORS, _STATISTICS)]
         write_json(folder / _TABLE, vars(self.table), indent=None)

@@ -34,7 +34,7 @@ class VectorStore:
     def trained(cls, sample: np.ndarray, expected: int) -> "VectorStore":
         """An empty inverted file with a byte for each number, for about `expected` vectors like these."""
         lists = max(1, min(round(math.sqrt(expected)), len(sample) // 39))  # FAISS wants 39 rows a list
-        index = faiss.index_factory(sample.shape[1], f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
+        index: Any = faiss.index_factory(sample.shape[1], f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
         index.train(sample)
         index.make_direct_map()
         return cls(index)
@@ -78,9 +78,9 @@ class VectorStore:
                 if probes:
                     faiss.GpuParameterSpace().set_index_parameter(self._on_gpu, "nprobe", probes)
                 return self._on_gpu.search(queries, k)
-        return self.index.search(
-            queries, k, params=faiss.SearchParametersIVF(nprobe=probes) if probes else None
-        )
+        options = faiss.SearchParametersIVF()
+        options.nprobe = probes
+        return self.index.search(queries, k, params=options if probes else None)
 
     def tuned_probes(self, queries: np.ndarray, own: np.ndarray, recall: float) -> list[int]:
         """For each set of [set, query, dim], how many lists to search. `own` are the queries' own rows.

@@ -21,7 +21,9 @@ def _small(pixels: np.ndarray, side: int) -> Image.Image:
 def poster(path: Path, times: list[float], side: int) -> bytes:
     """A JPEG of the frames at these seconds, side by side."""
     frames = [next(read_frames(path, span=(time, time))).pixels for time in times]
-    strip = np.hstack([_small(pixels, side).resize(_small(frames[0], side).size) for pixels in frames])
+    strip = np.hstack(
+        [np.asarray(_small(pixels, side).resize(_small(frames[0], side).size)) for pixels in frames]
+    )
     Image.fromarray(strip).save(stored := io.BytesIO(), "JPEG", quality=80)
     return stored.getvalue()
 

@@ -1,0 +1,174 @@
+"""Search at scale, moments and duplicates, on the folder of a finished `tssl run` of short clips.
+
+python benchmarks/search.py OUT
+"""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from itertools import islice
+from pathlib import Path
+
+import faiss
+import numpy as np
+from harness import parser, report, run_parts, seconds
+
+import tssl
+from tssl.artefact import read_manifest, write_manifest
+from tssl.search.layer import Layer
+from tssl.search.store import TRAINING_ROWS, VectorStore
+from tssl.video.render import resized
+from tssl.video.sources import Source
+from tssl.video.writer import video_writer, write_video
+
+
+def like_real(index: tssl.VideoIndex, count: int, seed: int) -> Iterator[np.ndarray]:
+    """Each is a real video's vector, plus 0.1 to 0.6 of each of three others."""
+    real, rng = index.videos.store.vectors(np.arange(len(index))), np.random.default_rng(seed)
+    for start in range(0, count, 20_000):
+        size = min(20_000, count - start)
+        made = real[rng.integers(len(real), size=size)]
+        for _ in range(3):
+            made += (
+                rng.uniform(0.1, 0.6, (size, 1)).astype(np.float32) * real[rng.integers(len(real), size=size)]
+            )
+        faiss.normalize_L2(made)
+        yield made
+
+
+def filled(index: tssl.VideoIndex, count: int) -> Layer:
+    layer = Layer.read(index.path / read_manifest(index.path, "index")["layers"]["videos"], to_change=True)
+    layer.store = VectorStore.trained(np.concatenate(list(like_real(index, TRAINING_ROWS, 0))), count)
+    for block in like_real(index, count, 0):
+        layer.store.add(block)
+    layer.tune(0.95)
+    return layer
+
+
+def million(arguments: Namespace, scratch: Path) -> None:
+    """one query at a time against FAISS flat, with queries that are not in the index"""
+    index, count = tssl.VideoIndex.open(arguments.out / "index"), arguments.vectors
+    started = time.perf_counter()
+    layer = filled(index, count)
+    report(f"building and tuning {count:,} x {layer.store.index.d}", f"{time.perf_counter() - started:.0f} s")
+    flat = faiss.IndexFlatIP(layer.store.index.d)
+    for block in like_real(index, count, 0):
+        flat.add(block)
+    queries = next(like_real(index, 200, 1))
+    exact = flat.search(queries * layer.scales(None), 10)[1]
+    usual = seconds(lambda: flat.search(queries[:1], 10), 5)
+    started = time.perf_counter()
+    found = [layer.search(query[None], 10, None)[1][0] for query in queries]
+    ours = (time.perf_counter() - started) / len(queries)
+    recall = np.mean([len(set(a) & set(b)) for a, b in zip(exact, found, strict=True)]) / 10
+    faiss.write_index(layer.store.index, str(scratch / "index"))
+    memory = (scratch / "index").stat().st_size / flat.codes.size()
+    report("flat", f"{1000 * usual:.0f} ms")
+    report(
+        f"tssl, {layer.table.probes[0]} of {layer.store.lists} lists",
+        f"{1000 * ours:.1f} ms: {usual / ours:.0f}x; recall@10 {recall:.3f}; {memory:.0%} of the memory",
+    )
+
+
+def web(arguments: Namespace, scratch: Path) -> None:
+    """queries by id among 100,000 videos, over HTTP"""
+    index, ids = tssl.VideoIndex.open(arguments.out / "index"), [f"v{number}" for number in range(100_000)]
+    layer = filled(index, len(ids))
+    layer.table.videos, layer.table.digests, layer.table.durations = ids, ids, [1.0] * len(ids)
+    (scratch / "videos").mkdir()
+    layer.write(scratch / "videos")
+    manifest = read_manifest(index.path, "index")
+    write_manifest(scratch, "index", **manifest | {"layers": {"videos": "videos"}, "options": {"window": 0}})
+    command = [Path(sys.executable).with_name("tssl"), "serve", "--index", scratch, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        port = int(re.search(r"1:(\d+)", server.stderr.readline())[1])
+
+        def client(first: int, count: int, more: str = "") -> list[float]:
+            connection = HTTPConnection("127.0.0.1", port)
+
+            def ask(video: str) -> None:
+                connection.request("GET", f"/api/search?video={video}{more}")
+                assert len(json.load(connection.getresponse())) == 10
+
+            return [1000 * seconds(lambda v=video: ask(v)) for video in ids[first : first + count]]
+
+        try:
+            client(0, 1)
+            report("one client, p95", f"{np.percentile(client(1, 300), 95):.1f} ms")
+            report("by motion alone, p95", f"{np.percentile(client(1, 100, '&motion=1'), 95):.1f} ms")
+            with ThreadPoolExecutor(16) as pool:
+                times = np.concatenate(list(pool.map(client, range(1000, 1800, 50), [50] * 16)))
+            report("16 clients, p95", f"{np.percentile(times, 95):.1f} ms; all {len(times)} answered")
+        finally:
+            server.terminate()
+
+
+def half_size(pixels: np.ndarray) -> np.ndarray:
+    return resized(pixels, pixels.shape[0] // 2, pixels.shape[1] // 2)
+
+
+def moments(arguments: Namespace, scratch: Path) -> None:
+    """2-second excerpts, re-encoded at half size, in 10 minutes of joined clips"""
+    cache, rng = tssl.FeatureCache.open(arguments.out / "cache"), np.random.default_rng(0)
+    frames = (
+        f.pixels for video in rng.permutation(cache.video_ids) for f in tssl.read_frames(cache.source(video))
+    )
+    write_video(scratch / "film.mp4", islice(frames, 600 * 30), 30)
+    film = tssl.extract(scratch / "film.mp4", scratch / "cache", like=cache.path, views=1).cache
+    index, errors = tssl.build_index(film, scratch / "index", arguments.out / "head"), []
+    for start in rng.integers(film.frame_counts[0] - 60, size=100) / 30:
+        excerpt = tssl.read_frames(scratch / "film.mp4", span=(start, start + 2))
+        write_video(scratch / "excerpt.mp4", (half_size(frame.pixels) for frame in excerpt), 30)
+        errors.append(abs(index.retrieve(scratch / "excerpt.mp4", 1, moments=True)[0].start - start))
+    report(
+        "first hits within 0.5 s",
+        f"{(np.array(errors) <= 0.5).sum()} of 100; median {np.median(errors):.2f} s",
+    )
+
+
+def duplicates(arguments: Namespace, scratch: Path) -> None:
+    """150 copies among all the clips: re-encoded hard, at half size, or trimmed to 60% and re-encoded"""
+    cache, rng = tssl.FeatureCache.open(arguments.out / "cache"), np.random.default_rng(arguments.seed)
+    copies = {}
+    for number, video in enumerate(rng.permutation(cache.video_ids)[:150].tolist()):
+        kind, frames = (
+            ("re-encoded", "rescaled", "trimmed")[number % 3],
+            [f.pixels for f in tssl.read_frames(cache.source(video))],
+        )
+        if kind == "trimmed":
+            frames = frames[rng.integers(len(frames) * 2 // 5 + 1) :][: len(frames) * 3 // 5]
+        container = "webm" if kind == "re-encoded" else "mp4"
+        with video_writer(scratch / (name := f"{kind} {number}.{container}"), 30, container) as add:
+            for pixels in frames:
+                add(half_size(pixels) if kind == "rescaled" else pixels)
+        copies[name] = video
+    sources = [Source(video, cache.source(video)) for video in cache.video_ids] + [
+        Source(n, scratch / n) for n in copies
+    ]
+    both = tssl.extract(
+        sources, arguments.out / f"duplicates{arguments.seed}", like=cache.path, views=1
+    ).cache
+    started = time.perf_counter()
+    found = {frozenset((pair.video, pair.other)) for pair in tssl.find_duplicates(both)}
+    report(f"{len(both):,} videos", f"{time.perf_counter() - started:.1f} s")
+    true = {frozenset(pair) for pair in copies.items()}
+    for kind in ("re-encoded", "rescaled", "trimmed", ""):
+        hits = [frozenset(pair) in found for pair in copies.items() if pair[0].startswith(kind)]
+        report(f"recall, {kind or 'all'}", f"{np.mean(hits):.3f}")
+    report("precision, with any other pair as wrong", f"{len(found & true) / len(found):.3f} of {len(found)}")
+    for pair in sorted(map(sorted, found - true))[:20]:
+        report("", " = ".join(name[-60:] for name in pair))
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("out", type=Path)
+    options.add_argument("--vectors", type=int, default=10**6)
+    options.add_argument("--seed", type=int, default=0, help="of the copies")
+    run_parts(options.parse_args(), million, web, moments, duplicates)
