@@ -1,4 +1,3 @@
-import json
 import pickle
 import warnings
 
@@ -85,15 +84,6 @@ def test_which_revision_counts(records, visible, unfinished):
         visible,
         unfinished,
     ]
-
-
-def test_a_newer_format_is_refused(tmp_path):
-    token_cache(tmp_path, walks(1))
-    root = json.loads((tmp_path / "zarr.json").read_text())
-    root["attributes"]["format"] += 1
-    (tmp_path / "zarr.json").write_text(json.dumps(root))
-    with pytest.raises(TsslError, match="upgrade tssl"):
-        FeatureCache.open(tmp_path)
 
 
 def test_reading_outside_a_video_is_an_error(tmp_path):

@@ -52,10 +52,10 @@ def test_propagation_equals_the_dense_rule(rows, columns, radius, seed):
 
 
 def test_patch_tokens_are_timm_s(encoder):
-    frames, loaded = torch.randint(256, (1, 48, 64, 3), dtype=torch.uint8), load_encoder(encoder)
-    model = timm.create_model(f"local-dir:{encoder}", pretrained=True, dynamic_img_size=True).eval()
-    expected = model.forward_features(loaded.normalised(frames))[:, 1:].unflatten(1, (6, 8))
-    torch.testing.assert_close(PatchEncoder(loaded, 48, 64)(frames), expected, atol=1e-4, rtol=0)
+    frames, loaded = torch.randint(256, (1, 32, 32, 3), dtype=torch.uint8), load_encoder(encoder)
+    model = timm.create_model(f"local-dir:{encoder}", pretrained=True).eval()
+    expected = model.forward_features(loaded.normalised(frames))[:, 1:].unflatten(1, (4, 4))
+    torch.testing.assert_close(PatchEncoder(loaded, 32, 32)(frames), expected, atol=1e-4, rtol=0)
     assert input_shape(480, 854, 480, 16) == (480, 832)
     assert input_shape(854, 480, 480, 16) == (832, 480)
 

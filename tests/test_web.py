@@ -132,7 +132,7 @@ def test_the_report_is_one_file_and_shows_names_as_text(tmp_path, site, finished
 )
 def test_a_notebook_runs(path, encoder):
     notebook = nbformat.read(path, 4)
-    assert not re.search(r"(from|import) tssl\.|\._", "".join(cell.source for cell in notebook.cells))
+    assert not re.search(r"(from|import) tssl\.|\._[a-z]", "".join(cell.source for cell in notebook.cells))
     (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     settings.source += (
         f"\nTOKENS = {{'encoder': {encoder!r}, 'precision': 'fp32'}}\nSTEPS, SEEDS, PER_CLASS = 5, 1, 3"

@@ -11,7 +11,7 @@ from tssl.errors import TsslError
 
 def label_matrix(rows: Sequence[Row], table: PathLike) -> tuple[list[str], np.ndarray, bool]:
     """The sorted labels, [row, label] bool, and whether any row has several. Only then may one have none."""
-    listed = [{label.strip() for label in row.label.split("|")} - {""} for row in rows]
+    listed = [{" ".join(label.split()) for label in row.label.split("|")} - {""} for row in rows]
     multi_label = any(len(labels) > 1 for labels in listed)
     for row, own in zip(rows, listed, strict=True):
         if not own and not multi_label:

@@ -72,6 +72,8 @@ def _records(path: Path, *columns: str) -> Iterator[list[str]]:
                 raise TsslError(
                     f"{path}, line {line}: there is no `{missing[0]}` column; use the official file"
                 )
+            if empty := [name for name in columns if not cells[name] and name != "actions"]:
+                raise TsslError(f"{path}, line {line}: `{empty[0]}` is empty; fill it in or delete the row")
             yield [cells[name] for name in columns]
         return
     try:

@@ -94,13 +94,20 @@ def _create(files: EncoderFiles) -> Any:
 
 
 def load_encoder(name: str, image_size: int | None = None, progress: Progress = SILENT) -> FrameEncoder:
-    """A frozen encoder from a timm name, a Hugging Face id, a model's folder, or a checkpoint."""
+    """A frozen encoder from a timm name, a Hugging Face id, a model's folder, or a checkpoint.
+
+    An `image_size` of 0 is the weights' own, even for DINOv2.
+    """
     files = find_files(name, progress)
     try:
         model = _create(files)
         config = timm.data.resolve_model_data_config(model)
         size = image_size or config["input_size"][-1]
-        if size == _DINOV2_SIZE and not image_size and not files.weights.with_name("encoder.json").exists():
+        if (
+            size == _DINOV2_SIZE
+            and image_size is None
+            and not files.weights.with_name("encoder.json").exists()
+        ):
             size = 224  # a seventh of the cost, and the size of DINOv2's own evaluations
         if size != config["input_size"][-1] and hasattr(model, "set_input_size"):
             model.set_input_size(img_size=(size, size))

@@ -3,10 +3,22 @@
 import copy
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tssl.encoder.model import FrameEncoder
 from tssl.errors import TsslError, check_range
+
+
+def _positions(stored: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
+    """A ViT's positions on another grid, by DINO's rule. timm's own gives a J&F 0.3 from DINO's script."""
+    if old == new:
+        return stored
+    prefix, grid = stored.split([stored.shape[1] - old[0] * old[1], old[0] * old[1]], dim=1)
+    scales = [(now + 0.1) / before for before, now in zip(old, new, strict=True)]
+    grid = F.interpolate(grid.mT.unflatten(2, old), scale_factor=scales, mode="bicubic")
+    return torch.cat([prefix, grid.flatten(2).mT], dim=1)
 
 
 class PatchEncoder(nn.Module):
@@ -21,6 +33,9 @@ class PatchEncoder(nn.Module):
             raise TsslError(f"{encoder.info.name} gives no patch tokens; use a ViT, a Swin or a ResNet")
         if hasattr(model, "set_input_size"):
             model.set_input_size(img_size=(height, width))
+        if encoder.splits and model.pos_embed is not None:
+            grids = encoder.model.patch_embed.grid_size, model.patch_embed.grid_size
+            model.pos_embed.data = _positions(encoder.model.pos_embed, *grids)
         check_range("layer", 1 if layer is None else layer, 1, len(model.feature_info))
         self.index = -1 if layer is None else layer - 1
         self.eval().requires_grad_(False)

@@ -60,7 +60,7 @@ class Job:
 class Tracker:
     def __init__(self, settings: PropagationSettings, device: str, progress: Progress) -> None:
         self.settings, self.device = settings, pick_device(device)
-        self.encoder = load_encoder(settings.encoder, None, progress)
+        self.encoder = load_encoder(settings.encoder, 0, progress)
         self.patch = patch_size(self.encoder)
         self._engines: dict[tuple[int, int], Engine] = {}
 
