@@ -123,3 +123,11 @@ def test_rates_that_are_nearly_the_same_keep_every_frame():
     for fps in (24, 25, 29.97, 30):
         kept, steady = on_clock(np.arange(50) / fps, 30)
         assert (len(kept), steady) == (50, True)
+
+
+@pytest.mark.parametrize("suffix", ["ts", "mp4", "mkv", "avi"])
+def test_a_time_range_is_found_between_distant_key_frames(tmp_path, suffix):
+    video = encode(tmp_path / f"v.{suffix}", flat(90, 500))
+    for start in (5, 11, 15):
+        seconds = [frame.seconds for frame in tssl.read_frames(video, span=(start, start + 2))]
+        np.testing.assert_allclose(seconds, start + np.arange(50) / 25, atol=1e-3)

@@ -87,3 +87,14 @@ def test_a_user_s_features_train_a_head_and_bad_ones_are_named(tmp_path, clips, 
     ):
         with pytest.raises(TsslError, match="imported"):
             refused()
+
+
+def test_odd_timestamps_are_named_and_an_imported_file_is_not_missing(tmp_path):
+    with h5py.File(tmp_path / "f.h5", "w") as file:
+        for name, times in {"good": [0, 1], "milliseconds": [0, 40], "text": ["0:00", "0:01"]}.items():
+            file.create_dataset(name, data=np.ones((2, 4))).attrs["timestamps"] = times
+    assert sorted(tssl.import_features(tmp_path / "f.h5", tmp_path / "cache").skipped) == [
+        "milliseconds",
+        "text",
+    ]
+    assert tssl.drop(tmp_path / "cache", missing=True) == []

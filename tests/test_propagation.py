@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import cv2
 import numpy as np
@@ -185,3 +186,30 @@ def test_joints_are_followed_in_jhmdb_s_layout_and_in_a_user_s_video(tmp_path, e
     np.testing.assert_allclose(np.array(found)[:5, 0], true[:, 0], atol=8)
     first.write_text("[1, 2, 3]")
     assert "holds no joints" in command(capsys, "propagate", "pose", video, "--first", first, *options).err
+
+
+def test_results_never_replace_what_is_the_user_s(tmp_path, encoder):
+    (frames, masks), out = scene(2), tmp_path / "out"
+    save_mask(first := tmp_path / "mask.png", masks[0])
+    (joints := tmp_path / "joints.json").write_text("[[1, 2]]")
+    write_video(video := tmp_path / "clip.mp4", frames)
+    tssl.propagate_masks(video, out, first=first, encoder=encoder, size=64)
+    for name in ("...mp4", "out/own.mp4"):
+        shutil.copy(video, tmp_path / name)
+    before = sorted(tmp_path.rglob("*"))
+    for source, mask, message in [
+        (video, out / "clip/00000.png", "would be replaced"),
+        (out / "own.mp4", first, "not a result of tssl"),
+        (tmp_path / "...mp4", first, "cannot name its results"),
+        (video, joints, "mask is unreadable"),
+    ]:
+        with pytest.raises(TsslError, match=message):
+            tssl.propagate_masks(source, out, first=mask, encoder=encoder, size=64)
+    with pytest.raises(TsslError, match="holds masks"):
+        tssl.propagate_pose(video, out, first=joints, encoder=encoder)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_grey_mask_keeps_its_ids_and_its_void(tmp_path):
+    Image.fromarray(mask := np.array([[0, 2, 255]], "u1")).save(tmp_path / "mask.png")
+    np.testing.assert_array_equal(read_mask(tmp_path / "mask.png"), mask)

@@ -213,3 +213,24 @@ def test_an_interrupted_build_is_invisible_and_resumes(tmp_path, monkeypatch):
         "v007", 300
     )
     assert len(read) == 300 - 128
+
+
+def test_an_update_keeps_the_head_and_a_rebuild_mends_its_copy(tmp_path, clips, finished):
+    out, query = shutil.copytree(finished / "index", tmp_path / "index"), clips / "videos" / VIDEO
+    expected, stale = tssl.retrieve(query, out), tssl.VideoIndex.open(out)
+    assert tssl.build_index(finished / "cache", out).retrieve(query) == expected
+    next(out.glob("model-*/head/head.safetensors")).write_text("damaged")
+    tssl.build_index(finished / "cache", out, finished / "head", rebuild=True)
+    assert tssl.retrieve(query, out) == expected
+    tssl.build_index(finished / "cache", out, rebuild=True)
+    with pytest.raises(TsslError, match="built again meanwhile"):
+        stale.retrieve(query)
+
+
+def test_a_collection_that_halves_is_fitted_again(tmp_path):
+    cache = token_cache(tmp_path / "cache", walks(40) | {"one": np.ones((1, 2, 24))})
+    tssl.build_index(cache, tmp_path / "index")
+    tssl.drop(cache, cache.video_ids[10:])
+    index = tssl.build_index(cache.path, tmp_path / "index")
+    assert index.retrieve("v000") == tssl.build_index(cache.path, tmp_path / "fresh").retrieve("v000")
+    assert "one" not in [hit.video for hit in index.retrieve("one", moments=True)]

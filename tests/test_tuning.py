@@ -3,7 +3,7 @@ import math
 import shutil
 import subprocess
 import sys
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from tssl import TsslError
 from tssl.encoder.model import load_encoder
 from tssl.pretext import losses
 from tssl.training import loop
+from tssl.tuning.tasks import FrameTask
 
 QUICK = {"steps": 4, "batch": 4, "blocks": 1, "device": "cpu"}
 EXACT = QUICK | {"mixed_precision": False, "keep": "last", "min_cosine": -1}
@@ -103,6 +104,13 @@ def test_stage_one_lowers_the_loss_of_the_tokens_themselves(tmp_path, clips, enc
     result = tssl.pretrain_frames(clips / "videos", tmp_path, encoder=encoder, **options)
     assert result.kept["train"]["token_loss"] < result.first["train"]["token_loss"] - 0.05
     assert result.kept["unseen"]["loss"] < result.first["unseen"]["loss"]
+
+
+def test_an_encoder_whose_own_tokens_got_worse_is_not_kept(tmp_path, clips, encoder, monkeypatch):
+    terms, worse = FrameTask.terms, count()
+    monkeypatch.setattr(FrameTask, "terms", lambda *given: terms(*given) | {"token_loss": next(worse)})
+    result = tssl.pretrain_frames(clips / "videos", tmp_path, encoder=encoder, **QUICK | {"steps": 25})
+    assert ("unseen" in result.kept, changed(weights(encoder), weights(result))) == (True, set())
 
 
 def test_an_encoder_that_strays_is_not_kept(tmp_path, clips, encoder):

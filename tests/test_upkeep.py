@@ -118,3 +118,21 @@ def test_a_moved_collection_is_read_once_and_never_dropped_whole(made, monkeypat
     monkeypatch.setattr(Source, "digest", None)
     assert tssl.extract(moved, tssl.compact(cache).path).unchanged == 3
     assert tssl.verify(cache).sound
+
+
+def test_a_reader_misses_only_what_was_dropped(tmp_path):
+    reader = token_cache(tmp_path, videos := walks(3))
+    tssl.drop(tmp_path, "v001")
+    tssl.compact(tmp_path)
+    np.testing.assert_array_equal(reader.gather(np.array(2), np.array(5)), videos["v002"][5, 0].astype("f2"))
+    with pytest.raises(TsslError, match="v001 has left"):
+        reader.tokens("v001")
+
+
+def test_two_writers_that_give_one_id_to_different_videos_are_stopped(made, tmp_path):
+    class Meanwhile(tssl.Progress):
+        def start(self, *_):
+            tssl.extract(noise_video(tmp_path / "one/x.mp4", seed=8), made[1])
+
+    with pytest.raises(TsslError, match=r"another writer has given 1 ids .*\(x\.mp4\)"):
+        tssl.extract(noise_video(tmp_path / "two/x.mp4", seed=9), made[1], progress=Meanwhile())

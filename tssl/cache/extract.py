@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tssl.artefact import PathLike, differences, existing_manifest
 from tssl.cache.jobs import Job, Shard, estimate_crops, plan_jobs
+from tssl.cache.parts import some
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
 from tssl.cache.spec import CacheSpec, ExtractSettings
@@ -178,6 +179,8 @@ def extract(
                     writer.put(record)
         if moved or spec.encoder != cache.spec.encoder:
             cache = FeatureCache.open(out)
+        if changed := [job.source.id for job in jobs if job.source.id in cache.catalogue.videos]:
+            progress.note(f"{len(changed):,} videos have changed, and get new tokens: {some(changed)}")
         _note_missing(cache, everything, progress)
     if cache is not None and not jobs:
         return Extraction(cache, unchanged=len(sources), startup_seconds=time.perf_counter() - started)
@@ -213,4 +216,9 @@ def extract(
     _fill(result, spec, engine, jobs, crops, progress)
     result.seconds = time.perf_counter() - started - result.startup_seconds
     result.cache = FeatureCache.open(out)
+    if clashes := sorted(result.cache.catalogue.clashes.intersection(result.extracted)):
+        raise TsslError(
+            f"another writer has given {len(clashes):,} ids of {out} to other videos ({some(clashes)}); "
+            "extract a folder above both into a new cache"
+        )
     return result

@@ -49,12 +49,13 @@ def _check_ids(sources: list[Source], changed: list[Source], cache: FeatureCache
         return stored and os.path.realpath(source.path) != os.path.realpath(cache.source(source.id))
 
     clashes = list(filter(elsewhere, changed))
-    if clashes and any(map(elsewhere, set(sources) - set(changed))):
+    if clashes and sum(map(elsewhere, set(sources) - set(changed))) >= len(clashes):
         clashes = [source for source in clashes if cache.source(source.id).exists()]
     for source in clashes:
         raise TsslError(
             f"{cache.path} has the id {source.id} from {cache.source(source.id)}, and {source.path} is "
-            "another video; extract a folder above both, or use a new cache with --like"
+            "another video; extract a folder above both, "
+            "use a new cache with --like, or `tssl drop` the id"
         )
 
 

@@ -52,6 +52,7 @@ class FeatureCache:
         self.views, self.dim = self.spec.settings.views, self.spec.encoder.dim
         self._lock = threading.RLock()
         self._timelines: dict[float | None, Timeline] = {}
+        self._left: set[str] = set()  # videos whose tokens a compaction has freed since
         self.catalogue = self._read()
         self.video_ids: list[str] = list(self.catalogue.videos)
         self.frame_counts = np.array([v.frames for v in self.catalogue.videos.values()], dtype=np.int64)
@@ -95,9 +96,13 @@ class FeatureCache:
                 for video, stored in videos.items():
                     if video in now and now[video].source.digest == stored.source.digest:
                         videos[video] = now[video]
-                    else:
-                        raise TsslError(f"{video} has left {self.path} meanwhile; run the command again")
+                    elif any(record.part not in self.parts for record in stored.records):
+                        self._left.add(video)
                 self.__dict__.pop("_layout", None)
+
+    def _check_there(self, videos: Iterable[str]) -> None:
+        for video in self._left.intersection(videos if self._left else ()):
+            raise TsslError(f"{video} has left {self.path} meanwhile; run the command again")
 
     def _mapped(self, part: Part) -> tuple[np.ndarray, np.ndarray]:
         """[row * view, dim] tokens, and their checks."""
@@ -124,6 +129,7 @@ class FeatureCache:
         """A video's rows of an array. Each run is checked against its checksum in `column`."""
 
         def read() -> np.ndarray:
+            self._check_there([video_id])
             runs, frames = [], 0
             for record in self.catalogue.videos[video_id].records:
                 rows = self.parts[record.part].read(array, record.row, record.frames)
@@ -170,7 +176,7 @@ class FeatureCache:
         """With all frames numbered in one sequence: where videos and runs start, and each run's place."""
         numbers = {name: number for number, name in enumerate(self.parts)}
         runs = [
-            (place, record.first, record.row, numbers[record.part])
+            (place, record.first, record.row, numbers.get(record.part, -1))
             for place, video in enumerate(self.catalogue.videos.values())
             for record in video.records
         ]
@@ -180,6 +186,7 @@ class FeatureCache:
         return video_starts, run_starts, rows - run_starts, parts, list(self.parts.values())
 
     def _gather(self, videos: np.ndarray, frames: np.ndarray, views: np.ndarray) -> np.ndarray:
+        self._check_there(self.video_ids[video] for video in videos)
         video_starts, run_starts, row_shifts, run_parts, parts = self._layout
         numbers = video_starts[videos] + frames
         runs = np.searchsorted(run_starts, numbers, side="right") - 1

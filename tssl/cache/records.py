@@ -64,6 +64,7 @@ class Catalogue:
     unfinished: dict[str, Revision]  # a later one that an extraction began
     revisions: dict[str, int]  # the highest number in use
     dropped: dict[str, int]  # the revision that deleted a video
+    clashes: set[str]  # ids that two writers gave to different files at the same time
 
     def needs(self, record: Record) -> bool:
         """Whether no complete revision supersedes a record."""
@@ -72,11 +73,14 @@ class Catalogue:
 
 
 def catalogue(records: Iterable[Record]) -> Catalogue:
-    found, version = Catalogue({}, {}, {}, {}), attrgetter("video", "revision", "digest")
+    found, version = Catalogue({}, {}, {}, {}, set()), attrgetter("video", "revision", "digest")
     for (video, number, _), group in groupby(sorted(records, key=version), version):
         revision = _chain(list(group))
         found.revisions[video] = number
         found.unfinished.pop(video, None)
+        if revision.complete and (before := found.videos.get(video)):
+            rivals = before.source.revision == number and before.source.path != revision.source.path
+            (found.clashes.add if rivals else found.clashes.discard)(video)
         if revision.complete and revision.frames:
             found.videos[video] = revision
         elif revision.complete:

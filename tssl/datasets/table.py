@@ -48,7 +48,7 @@ def column_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[
                     cell.strip().lower()
                     for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
                 ]
-                if columns[0] in header and len(header) > 1:
+                if columns[0] in header and sum(map(bool, header)) > 1:
                     yield from _body(path, lines[skipped + 1 :], skipped + 1, header, separator, columns)
                     return
     except csv.Error as error:

@@ -154,7 +154,12 @@ def foreign_model(path: Path, part: str = "", config: dict[str, Any] | None = No
             f"{path} is no ViT or Swin that tssl knows ({cause}; it has {_some(list(state))}); "
             "save it with timm.models.save_for_hf, and give that folder"
         ) from None
-    pixels = read_json(path.with_name("preprocessor_config.json")) if config else {}
+    described = path.with_name("preprocessor_config.json")
+    if config and not described.is_file():
+        raise TsslError(
+            f"{described} is missing, and gives the pixels' mean; save the image processor there too"
+        )
+    pixels = read_json(described) if config else {}
     preprocessing = {
         "mean": pixels.get("image_mean", IMAGENET_DEFAULT_MEAN),
         "std": pixels.get("image_std", IMAGENET_DEFAULT_STD),

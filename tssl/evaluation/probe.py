@@ -125,5 +125,6 @@ def probe_scores(
     device: torch.device,
 ) -> np.ndarray:
     """[test row, class], from a probe that is fitted and tuned on `train` alone."""
+    device = device if device.type == "cuda" else torch.device("cpu")  # MPS has no float64
     strength = choose_strength(train, truth, groups, multi_label, device)
     return LinearProbe(train, truth, multi_label, device).fit(strength).chances(test)

@@ -60,6 +60,8 @@ def make_protocol(rows: list[Row], table: PathLike) -> Protocol:
     train = np.array([row.split == "train" for row in rows])
     if train.all() or not train.any():
         raise TsslError(f"{table} has no {'test' if train.all() else 'train'} row with a video; add some")
+    if not any(row.label for row in rows if row.split == "train"):
+        raise TsslError(f"{table} has no train row with a label; fill them in")
     return Protocol(
         rows, [(train, ~train)], f"{(~train).sum():,} {asked} against {train.sum():,} train videos"
     )

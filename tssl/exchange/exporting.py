@@ -73,6 +73,11 @@ def export(
         )
     if out.exists() and not overwrite:
         raise TsslError(f"{out} exists; choose a new name, or add --overwrite")
+    folders = {parent.as_posix() for video in cache.video_ids for parent in Path(video).parents}
+    if suffix in HDF5_SUFFIXES and (both := folders.intersection(cache.video_ids)):
+        raise TsslError(
+            f"{min(both)} is a video and a folder of others, which HDF5 cannot hold; drop or rename it"
+        )
     about, videos = asdict(cache.spec) | {"feature": feature}, cache.video_ids
     if feature == "tokens":
         rows: Any = (

@@ -26,6 +26,7 @@ from tssl.exchange.exporting import HDF5_SUFFIXES
 from tssl.progress import SILENT, Progress, tracked
 
 MAX_DIM = 16_384
+MAX_GAP_SECONDS = 15  # on average; beyond it, times are likely to be in milliseconds
 _TIME_NAMES = ("timestamps", "seconds")
 
 
@@ -39,7 +40,7 @@ class _Item:
 def _from_dataset(dataset: Any) -> tuple[Any, Any]:
     holders = dataset.attrs, dataset.parent
     return dataset[()], next(
-        (holder[name][()] for holder in holders for name in _TIME_NAMES if name in holder), None
+        (np.array(holder[name]) for holder in holders for name in _TIME_NAMES if name in holder), None
     )
 
 
@@ -74,7 +75,7 @@ def _items(source: Path, key: str | None, files: ExitStack) -> tuple[list[_Item]
             return _from_dataset(file[name])
 
         names = {name: (key and name.rpartition("/")[0]) or name for name in _datasets(file, key)}
-        items = [_Item(video, source / name, partial(read, name)) for name, video in names.items()]
+        items = [_Item(video, source, partial(read, name)) for name, video in names.items()]
         return items, json.loads(file.attrs.get("tssl", "{}"))
     root, found = (source, sorted(source.rglob("[!.]*"))) if source.is_dir() else (source.parent, [source])
     paths = [path for path in found if path.suffix.lower() in (".npy", *HDF5_SUFFIXES) and path.is_file()]
@@ -91,9 +92,10 @@ def _items(source: Path, key: str | None, files: ExitStack) -> tuple[list[_Item]
 def _checked(item: _Item, fps: float) -> tuple[np.ndarray, np.ndarray]:
     try:
         features, times = item.read()
-    except (OSError, ValueError, EOFError) as error:
+        times = None if times is None else np.asarray(times, float)
+    except (OSError, ValueError, TypeError, EOFError) as error:
         raise VideoError(
-            item.path, f"it is damaged or holds no plain array ({first_line(error)}); save it again"
+            item.path, f"it is damaged or holds no plain numbers ({first_line(error)}); save it again"
         ) from None
     shape = np.shape(features)
     if len(shape) not in (2, 3) or 0 in shape or features.dtype.kind not in "fiu":
@@ -106,11 +108,13 @@ def _checked(item: _Item, fps: float) -> tuple[np.ndarray, np.ndarray]:
         tokens = features.reshape(shape[0], -1, shape[-1]).astype(np.float16)
     if not np.isfinite(tokens).all():
         raise VideoError(item.path, "it holds NaN, or numbers beyond float16's 65,504; mend or scale them")
-    seconds = np.arange(len(tokens)) / fps if times is None else np.asarray(times, float)
+    seconds = np.arange(len(tokens)) / fps if times is None else times
     if seconds.shape != shape[:1] or not (np.isfinite(seconds).all() and (np.diff(seconds) > 0).all()):
         raise VideoError(
             item.path, "its timestamps are not one rising number for each frame; mend or remove them"
         )
+    if times is not None and np.ptp(seconds) > MAX_GAP_SECONDS * (len(seconds) - 1):
+        raise VideoError(item.path, f"its timestamps are over {MAX_GAP_SECONDS} apart; give them in seconds")
     return tokens, seconds - seconds[0]
 
 
@@ -141,7 +145,7 @@ def import_features(
 
     def skip(item: _Item, cause: str) -> None:
         skipped[item.video] = cause
-        progress.note(f"Skipped {item.path}: {cause}")
+        progress.note(f"Skipped {item.video} of {item.path}: {cause}")
 
     def sound(items: list[_Item]) -> Iterator[tuple[_Item, np.ndarray, np.ndarray]]:
         for item in tracked(items, "Importing", "videos", progress):

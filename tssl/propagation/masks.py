@@ -41,7 +41,9 @@ def read_mask(path: Path) -> np.ndarray:
     colours = np.union1d(packed, [0])
     if len(colours) > MAX_OBJECTS + 1:
         raise VideoError(path, f"the mask has {len(colours)} colours; save it as a PNG with hard edges")
-    if image.mode == "L" and colours[-1] <= MAX_OBJECTS * 65793:  # grey levels that are ids already
+    if (
+        image.mode == "L" and 0 < rgba[..., 0].max(initial=0, where=rgba[..., 0] != VOID) <= MAX_OBJECTS
+    ):  # ids
         return rgba[..., 0].astype(np.uint8)
     return np.searchsorted(colours, packed).astype(np.uint8)
 
@@ -169,7 +171,9 @@ def propagate_masks(
         jobs = list(_davis_jobs(root, subset))
     else:
         jobs = [Job(root.stem, root, [Path(first)], partial(_follow, root, [Path(first)]))]
-    sequences, skipped = carry_out(jobs, out, PropagationSettings(size, **settings), device, progress)
+    sequences, skipped = carry_out(
+        "masks", jobs, out, PropagationSettings(size, **settings), device, progress
+    )
     objects = [(one["j"], one["f"]) for sequence in sequences.values() for one in sequence.values()]
     j, f = np.mean(objects, axis=0).tolist() if objects else (None, None)
     result = {"jf": float(np.mean(objects)) if objects else None, "j": j, "f": f}

@@ -110,14 +110,13 @@ def _jhmdb_jobs(root: Path, dataset: PathLike | None, progress: Progress) -> Ite
         raise TsslError(
             f"{root} has no joint_positions folder; give JHMDB's root, or a video with --first JOINTS"
         )
-    names = (
-        [row.video for row in match_rows(dataset, list(files), progress) if row.split == "test"]
-        if dataset
-        else files
-    )
-    videos = {
-        "/".join(source.path.parts[-2:]).removesuffix(".avi"): source.path for source in find_videos(root)
-    }
+    names = list(files)
+    if dataset is not None:
+        names = [row.video for row in match_rows(dataset, names, progress) if row.split in ("test", "val")]
+        if not names:
+            raise TsslError(f"{dataset} has no test row with joints; check its split column")
+    paths = [source.path for source in find_videos(root)]
+    videos = {f"{path.parent.name}/{path.name if path.is_dir() else path.stem}": path for path in paths}
     for name in names:
         video = videos.get(name, root / "videos" / f"{name}.avi")  # a missing one is reported as skipped
         yield Job(name, video, [files[name]], partial(_follow, video, files[name]))
@@ -144,7 +143,7 @@ def propagate_pose(
         jobs = list(_jhmdb_jobs(root, dataset, progress))
     else:
         jobs = [Job(root.stem, root, [Path(first)], partial(_follow, root, Path(first)))]
-    videos, skipped = carry_out(jobs, out, PropagationSettings(size, **settings), device, progress)
+    videos, skipped = carry_out("joints", jobs, out, PropagationSettings(size, **settings), device, progress)
     errors = np.array([frame for video in videos.values() for frame in video["errors"]], float)
     result = {
         "pck": pck(errors) if errors.size else None,

@@ -13,13 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tssl.artefact import claim_folder, fingerprint, new_file, new_folder, read_json, write_json
+from tssl.artefact import (
+    claim_folder,
+    fingerprint,
+    new_file,
+    new_folder,
+    read_json,
+    read_manifest,
+    write_json,
+)
 from tssl.encoder.choice import MIN_CROPS_TO_CONVERT, float_engine, half_precision
 from tssl.encoder.engine import Engine
 from tssl.encoder.info import DEFAULT_ENCODER
 from tssl.encoder.model import load_encoder
 from tssl.encoder.patches import PatchEncoder, patch_size
-from tssl.errors import VideoError, check_choice, check_range
+from tssl.errors import TsslError, VideoError, check_choice, check_range
 from tssl.hardware import pick_device
 from tssl.progress import Progress
 from tssl.propagation.nearest import Propagator
@@ -104,28 +112,50 @@ class Tracker:
             yield pixels, labels
 
 
+def _outputs(job: Job, out: Path) -> tuple[Path, Path, Path]:
+    """A job's folder, its overlay, and the record of both."""
+    return out / job.name, out / f"{job.name}.mp4", out / f"{job.name}.result.json"
+
+
+def _check_outputs(job: Job, out: Path) -> None:
+    """A job replaces only what an earlier one wrote, and never its own input."""
+    *replaced, record = (path.resolve() for path in _outputs(job, out))
+    for path in replaced:
+        if out.resolve() not in path.parents:
+            raise TsslError(f"the name of {job.video} cannot name its results; rename it")
+        if path.exists() and not record.exists():
+            raise TsslError(f"{path} exists and is not a result of tssl; move it, or choose another folder")
+        for given in (job.video, *job.given):
+            if given.resolve().is_relative_to(path):
+                raise TsslError(f"{given} would be replaced by the results; copy it elsewhere, and give that")
+
+
 def carry_out(
-    jobs: Sequence[Job], out: Path, settings: PropagationSettings, device: str, progress: Progress
+    task: str, jobs: Sequence[Job], out: Path, settings: PropagationSettings, device: str, progress: Progress
 ) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
     """Each job's scores, and the causes of those that failed. A rerun keeps what is finished."""
     tracker = Tracker(settings, device, progress)
     results: dict[str, dict[str, Any]] = {}
     skipped: dict[str, str] = {}
-    claim_folder(out, "propagation")
+    claim_folder(out, "propagation", task=task)
+    if (held := read_manifest(out, "propagation")["task"]) != task:
+        raise TsslError(f"{out} holds {held}; choose another folder for {task}")
+    for job in jobs:
+        _check_outputs(job, out)
     done = 0
 
     def work(job: Job) -> dict[str, Any]:
         total = done + estimate_frames(job.video, 1, None) * (len(jobs) - len(results) - len(skipped))
         stamps = [Source("", path).stamp() for path in (job.video, *job.given)]
         key = fingerprint([asdict(settings), tracker.encoder.info.weights, stamps])
-        folder, record = out / job.name, out / f"{job.name}.result.json"
+        folder, overlay_path, record = _outputs(job, out)
         if record.exists() and (stored := read_json(record))["key"] == key:
             return stored["scores"]
-        record.unlink(missing_ok=True)
-        shutil.rmtree(folder, ignore_errors=True)
+        record.parent.mkdir(exist_ok=True)
+        write_json(record, {"key": None})  # from here on, the other two are ours
         with (
             new_folder(folder) as fresh,
-            new_file(out / f"{job.name}.mp4") as overlay,
+            new_file(overlay_path) as overlay,
             video_writer(overlay, nominal_fps(job.video)) as add,
         ):
 
@@ -136,6 +166,7 @@ def carry_out(
                 progress.update(done, max(done, total))
 
             scores = job.run(tracker, fresh, show)
+            shutil.rmtree(folder, ignore_errors=True)
         write_json(record, {"key": key, "scores": scores})
         return scores
 

@@ -44,7 +44,12 @@ if TYPE_CHECKING:
 DEFAULTS = {"window": 2.0, "recall": 0.95, "exact": False}
 SAVE_SECONDS = 50.0
 _VIDEOS_AT_ONCE = 64
+_MAX_WINDOWS_A_FRAME = 200
 _OWN_FOLDER = re.compile(r"(videos|moments|model)-[0-9a-f]{16}")
+
+
+def _head_key(head: "Head | None") -> Any:
+    return head and [head.manifest["weights"], asdict(head.settings)]
 
 
 @dataclass
@@ -58,15 +63,18 @@ class LayerBuilder:
     def __post_init__(self) -> None:
         self.counts = window_counts(self.cache.durations, self.window)
         self.rows = int(self.counts.sum())
+        if self.rows > _MAX_WINDOWS_A_FRAME * self.cache.frame_counts.sum():
+            raise TsslError(
+                f"the frames of {self.cache.path} are too sparse for {self.window:g} s windows; raise --window"
+            )
         self.exact = self.exact or self.rows <= store.MAX_EXACT
-        head = self.head and [self.head.manifest["weights"], asdict(self.head.settings)]
-        self.key = fingerprint([self.cache.fingerprint([]), head, self.window, self.exact])
+        self.key = fingerprint([self.cache.fingerprint([]), _head_key(self.head), self.window, self.exact])
 
     def serves(self, layer: Layer) -> bool:
         """Statistics and lists are fitted again when the collection has doubled or halved."""
         fitted = layer.table.fitted
         similar = fitted / 2 < self.rows < 2 * fitted and fitted >= MIN_VIDEOS_TO_STANDARDISE
-        return layer.table.key == self.key and (similar or self._kept(layer).sum() == len(self.cache))
+        return layer.table.key == self.key and (similar or (self.rows == fitted and self.current(layer)))
 
     def _kept(self, layer: Layer) -> np.ndarray:
         stored, pairs = self.cache.catalogue.videos, zip(layer.table.videos, layer.table.digests, strict=True)
@@ -127,11 +135,13 @@ class LayerBuilder:
         return layer
 
 
-def _write_model(out: Path, cache: FeatureCache, head: "Head | None", progress: Progress) -> str:
+def _write_model(
+    out: Path, cache: FeatureCache, head: "Head | None", rebuild: bool, progress: Progress
+) -> str:
     """A folder with what a file query needs: the head, and the encoder unless the hub has it."""
     spec = cache.spec
-    name = f"model-{fingerprint([cache.fingerprint([]), cache.trials, head and head.manifest])}"
-    if (out / name).exists():
+    name = f"model-{fingerprint([cache.fingerprint([]), cache.trials, _head_key(head)])}"
+    if (out / name).exists() and not rebuild:
         return name
     with new_folder(out / name) as folder:
         if head is not None:
@@ -145,6 +155,7 @@ def _write_model(out: Path, cache: FeatureCache, head: "Head | None", progress: 
                 progress.note(
                     f"The encoder {spec.encoder.name} is gone or has changed, so only ids can be queried."
                 )
+        shutil.rmtree(out / name, ignore_errors=True)
     return name
 
 
@@ -162,13 +173,12 @@ def build_index(
 ) -> VideoIndex:
     """Index a cache's videos, and their windows of `window` seconds (0 for none).
 
-    An index at `out` gains and loses videos as the cache has, and keeps the settings that are left out.
+    An index at `out` gains and loses videos as the cache has, and keeps the settings that are left out,
+    and its head unless it is rebuilt.
     """
     cache, out, head = FeatureCache.open(cache), Path(out), load_head(head, device)
     if not len(cache):
         raise TsslError(f"{cache.path} holds no videos; run `tssl extract` first")
-    if head is not None:
-        head.check_fits(cache.spec, cache.path)
     given = {
         name: v for name, v in {"window": window, "recall": recall, "exact": exact}.items() if v is not None
     }
@@ -177,6 +187,10 @@ def build_index(
     claim_folder(out, "index", options=DEFAULTS, layers={}, building={})
     stored = read_manifest(out, "index")
     options = stored["options"] | given
+    if head is None and not rebuild and (kept := out / stored.get("model", "") / HEAD).exists():
+        head = load_head(kept, device)
+    if head is not None:
+        head.check_fits(cache.spec, cache.path)
 
     def commit(**changes: Any) -> None:
         stored.update(changes)
@@ -217,7 +231,7 @@ def build_index(
         options=options,
         layers=layers,
         building={},
-        model=_write_model(out, cache, head, progress),
+        model=_write_model(out, cache, head, rebuild, progress),
         **asdict(cache.spec),
     )
     return VideoIndex(out, head, device, progress)

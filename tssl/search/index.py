@@ -128,6 +128,10 @@ class VideoIndex:
 
         spec = CacheSpec.from_json(self._manifest)
         settings, name = replace(spec.settings, views=1, decoder="pyav", perturbation=None), spec.encoder.name
+        if not self._model.exists():
+            raise TsslError(
+                f"{self.path} has been built again meanwhile; open it, or start the server, again"
+            )
         if (copy := self._model / ENCODER).exists():
             name = str(copy if (copy / "config.json").exists() else copy / os.path.basename(name))
         spec = replace(spec, settings=settings, encoder=replace(spec.encoder, name=name))

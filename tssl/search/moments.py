@@ -1,6 +1,9 @@
 """From the windows that match a query to stretches of video that do not overlap."""
 
-from dataclasses import dataclass, replace
+import math
+from bisect import bisect
+from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 
@@ -62,28 +65,29 @@ def _placements(layer: Layer, probe: Probe, depth: int, motion: float | None) ->
     return hits
 
 
-def _overlap(a: Hit, b: Hit) -> bool:
-    return max(a.start or 0, b.start or 0) < min(a.end or 0, b.end or 0) - 1e-3
-
-
 def _merged(candidates: list[Hit], probe: Probe) -> list[Hit]:
     """Of hits that overlap, the best stands for all. A still's hit grows to the length of its scene."""
-    own = [Hit(probe.own[0], np.inf, *probe.own[1:])] if probe.own else []
-    taken = {hit.video: [hit] for hit in own}
+    # For each video (start, end, score), apart from each other and in order.
+    taken = {probe.own[0]: [(probe.own[1], probe.own[2], math.inf)]} if probe.own else {}
     for hit in candidates:
-        others = taken.setdefault(hit.video, [])
-        met = sorted((other for other in others if _overlap(hit, other)), key=lambda other: -other.score)
-        if not met:
-            others.append(hit)
-        elif not probe.seconds and hit.score >= _NEARLY_AS_GOOD * met[0].score:
-            start, end = min(one.start or 0 for one in (hit, *met)), max(one.end or 0 for one in (hit, *met))
-            others[:] = [
-                *(other for other in others if other not in met),
-                replace(met[0], start=start, end=end),
-            ]
-    return sorted(
-        (hit for hits in taken.values() for hit in hits if hit not in own), key=lambda hit: -hit.score
+        start, end, spans = hit.start or 0.0, hit.end or 0.0, taken.setdefault(hit.video, [])
+        slack = min(1e-3, end - start - 1e-3)  # spans that touch do not overlap, unless they have no length
+        met = slice(
+            bisect(spans, start + slack, key=itemgetter(1)), bisect(spans, end - slack, key=itemgetter(0))
+        )
+        if not spans[met]:
+            spans.insert(met.start, (start, end, hit.score))
+        elif not probe.seconds and hit.score >= _NEARLY_AS_GOOD * (
+            best := max(span[2] for span in spans[met])
+        ):
+            spans[met] = [(min(start, spans[met][0][0]), max(end, spans[met][-1][1]), best)]
+    hits = (
+        Hit(video, score, *times)
+        for video, spans in taken.items()
+        for *times, score in spans
+        if score < math.inf
     )
+    return sorted(hits, key=lambda hit: -hit.score)
 
 
 def find_moments(layer: Layer, probe: Probe, k: int, motion: float | None) -> list[Hit]:

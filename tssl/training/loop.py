@@ -45,6 +45,7 @@ class Schedule:
     encoder_rate: float = 1.0  # the share of the learning rate that `model.encoder` gets
     # With this, the starting weights compete too, and training ends once a measured "cosine" is lower.
     min_cosine: float | None = None
+    not_worse: str | None = None  # a figure in which the best weights may not be worse than the starting ones
 
     @classmethod
     def of(cls, settings: Optimisation, epoch_clips: int, **options: Any) -> "Schedule":
@@ -98,7 +99,9 @@ def _measure(task: Task, schedule: Schedule, state: _State) -> None:
         if state.waited >= _PLATEAU_PATIENCE:
             state.scale, state.waited = state.scale / 2, 0
     chooses = schedule.settings.keep == "best" and "unseen" in figures
-    if better or not chooses:
+    figure = schedule.not_worse
+    allowed = not chooses or figure is None or judged[figure] <= state.history[0]["unseen"][figure]
+    if (better and allowed) or not chooses:
         state.kept = len(state.history) - 1
         if chooses or schedule.min_cosine is not None:
             state.kept_weights = {k: v.to("cpu", copy=True) for k, v in _changing(task.model).items()}

@@ -138,6 +138,7 @@ class Classifier:
     def predict(self, videos: PathLike, progress: Progress = SILENT) -> "Predictions":
         """Classify a video, a folder of them, or a list."""
         collection = Collection.of(find_videos(videos), self.spec, None, progress)
+        collection.rate = self.model.top.head.settings.rate
         chances = self.chances(collection, np.arange(len(collection.sources)), progress)
         ranked = {v: {self.labels[c]: float(row[c]) for c in np.argsort(-row)} for v, row in chances.items()}
         return Predictions(ranked, collection.skipped)

@@ -36,6 +36,7 @@ class Collection:
     surveys: list[Survey]
     progress: Progress
     skipped: dict[str, str] = field(default_factory=dict)  # video id to cause
+    rate: float | None = None  # of a trained head's clock; None: the median of these videos'
 
     @classmethod
     def of(
@@ -99,7 +100,7 @@ class Collection:
 
     @cached_property
     def fps(self) -> float:
-        return float(np.percentile(self._rates[1], 50, method="lower"))
+        return self.rate or float(np.percentile(self._rates[1], 50, method="lower"))
 
     @cached_property
     def _steps(self) -> np.ndarray:

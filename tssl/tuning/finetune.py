@@ -74,7 +74,7 @@ def _scores(chances: np.ndarray, truth: np.ndarray, multi_label: bool) -> dict[s
 
 def _starting_head(head: PathLike | Head | None, options: dict[str, Any]) -> Head | None:
     """The head to start from. Its sampling fills in what `options` leave out."""
-    if head is None and Path(options.get("encoder") or "", "encoder.json").is_file():
+    if head is None and options.get("encoder") and Path(options["encoder"], "encoder.json").is_file():
         joint = read_manifest(Path(options["encoder"]), "encoder")["method"] == "joint"
         head = options["encoder"] if joint else None
     if head is None:
@@ -82,7 +82,8 @@ def _starting_head(head: PathLike | Head | None, options: dict[str, Any]) -> Hea
     head = Head.load(head)
     if head.manifest["model"]:
         raise TsslError(f"{head.path} has your own model, which a classifier cannot store; use a plain head")
-    tokens = head.manifest["tokens"] | {"encoder": head.manifest["encoder"]}
+    beside = (head.path / "encoder.json").is_file()  # after joint training, wherever the folder has moved
+    tokens = head.manifest["tokens"] | {"encoder": head.path if beside else head.manifest["encoder"]}
     options |= {name: tokens[name] for name in TOKEN_OPTIONS if options.get(name) is None}
     return head
 
@@ -141,6 +142,7 @@ def finetune(
         ranks.on_first(lambda: (out / SCORES).unlink(missing_ok=True) if status != "new" else None)
         begin(out, "classifier", stored | {"weights": None}, status)
     collection = Collection.of(sources_of(rows, sources), start.spec, out, progress)
+    collection.rate = pretrained.settings.rate if pretrained else None
     truth = truth[[row.video in collection.places for row in rows]]
     splits = _splits([row for row in rows if row.video in collection.places], dataset)
     places = {

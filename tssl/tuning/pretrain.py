@@ -114,12 +114,23 @@ def train_encoder(
     begin(out, "encoder", stored | {"weights": None}, status)
     collection = Collection.of(sources_of(rows, sources), start.spec, out, progress)
     sides = divide(rows, collection, settings.holdout)
+    if settings.holdout and "unseen" not in sides:
+        progress.note("There are too few videos to hold any out, so training is watched on its own videos.")
     if kind is JointSettings and collection.lengths[sides["train"]].max() < samplers.MIN_OFL_LENGTH:
         raise TsslError(f"no video has the {samplers.MIN_OFL_LENGTH} frames of an OFL clip; keep more frames")
     with make_task(start, collection, sides, settings, where) as task:
-        options = {"encoder_rate": settings.encoder_rate, "min_cosine": settings.min_cosine}
-        schedule = Schedule.of(settings, task.epoch_clips, **options)
+        schedule = Schedule.of(
+            settings,
+            task.epoch_clips,
+            encoder_rate=settings.encoder_rate,
+            min_cosine=settings.min_cosine,
+            not_worse=None if kind is JointSettings else "token_loss",
+        )
         first, kept = train(task, schedule, out, where, progress, tensorboard)
+    if kind is JointSettings and schedule.steps and not kept["step"]:
+        raise TsslError(
+            f"no step of {out} was kept, so its head is untrained; lower encoder_rate, with --overwrite"
+        )
     stored |= {"first": first, "kept": kept, "skipped": collection.skipped}
 
     def finish() -> None:

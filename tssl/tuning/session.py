@@ -84,7 +84,7 @@ def divide(rows: list[Row], collection: Collection, share: float) -> dict[str, n
     ]
     if len(rows) < 2:
         raise TsslError(f"training on pixels needs 2 videos that decode, and there are {len(rows)}; add more")
-    sides = hold_out(rows, share)
+    sides = hold_out(rows, max(share, 1 / (len(rows) // 2)) if share and len(rows) >= 6 else share)
     if min(map(len, sides.values())) < 2:  # one video has no negatives
         sides = hold_out(rows, 0)
     return {side: np.array([places[video] for video in ids]) for side, ids in sides.items()}

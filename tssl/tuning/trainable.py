@@ -16,14 +16,18 @@ from tssl.encoder.choice import float_engine
 from tssl.encoder.engine import Engine
 from tssl.encoder.files import CONFIG, WEIGHTS
 from tssl.encoder.model import FrameEncoder
+from tssl.errors import SettingError
 from tssl.tuning.settings import EncoderTraining
 
+_BLOCK = "(Block|Bottleneck|Residual|SeparableConv)$"  # how the names of timm's classes of blocks end
 _CPU_CHUNK, _GPU_CHUNK = 16, 128  # crops; on a CPU, small chunks stay in the cache
 
 
 def unfreeze(model: nn.Module, blocks: int | None) -> int:
     """Let the last `blocks` blocks learn, and what follows them. Returns how many stay frozen."""
-    found = [module for module in model.modules() if re.search("(Block|Bottleneck)$", type(module).__name__)]
+    found = [module for module in model.modules() if re.search(_BLOCK, type(module).__name__)]
+    if blocks and not found:
+        raise SettingError(f"the blocks of a {type(model).__name__} are not known; train all with blocks=all")
     frozen = max(0, len(found) - (blocks or len(found)))
     first, learns = next(found[frozen].parameters()) if frozen else None, not frozen
     for parameter in model.parameters():

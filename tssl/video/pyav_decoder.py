@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -86,18 +87,34 @@ def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], C
     return lazily
 
 
+def _from_before(
+    container: InputContainer, stream: av.VideoStream, time: float, origin: float
+) -> Iterator[av.VideoFrame] | None:
+    """Frames from `time` or earlier. In MPEG-TS a seek gives the next key frame, so it goes further back."""
+    margin = _SEEK_SECONDS / 2
+    while time - margin > origin:
+        container.seek(int((time - margin) * av.time_base))
+        first = next(frames := container.decode(stream), None)
+        if first is not None and first.time is not None and first.time <= time:
+            return chain([first], frames)
+        margin *= 4
+    return None
+
+
 def decode(path: Path, threads: int, position: float = 0.0, start: float = 0.0) -> Iterator[LazyFrame]:
     """Frames from the key frame before `position`, a fraction of the length, or before `start` seconds."""
     with open_stream(path) as (container, stream):
         stream.cctx.thread_type = "AUTO"
         stream.cctx.thread_count = threads
-        origin = None
         if position and container.duration:
             container.seek((container.start_time or 0) + int(position * container.duration))
-        elif start > _SEEK_SECONDS and (container.duration or 0) > start * av.time_base:
+        frames: Iterator[av.VideoFrame] | None = container.decode(stream)
+        origin = None
+        if start > _SEEK_SECONDS and (container.duration or 0) > start * av.time_base:
             origin = next((frame.time for frame in container.decode(stream)), None) or 0.0
-            container.seek(int((origin + start - _SEEK_SECONDS / 2) * av.time_base))
-        lazily = converter(path, stream)
-        yield from with_times(
-            ((f.time, lazily(f)) for f in container.decode(stream)), frame_rate(stream), origin
-        )
+            frames = _from_before(container, stream, origin + start, origin)
+        if frames is not None:
+            lazily = converter(path, stream)
+            yield from with_times(((f.time, lazily(f)) for f in frames), frame_rate(stream), origin)
+    if frames is None:
+        yield from decode(path, threads)
