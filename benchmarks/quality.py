@@ -148,6 +148,27 @@ def harm(arguments: Namespace, scratch: Path) -> None:
     show(arguments, cache, write_table(scratch / "few.csv", few, *columns))
 
 
+def stage_one(arguments: Namespace, scratch: Path) -> None:
+    """JHMDB split 1 with and without stage one on its train videos; one view, to halve the extraction"""
+    table = splits(arguments)[0]
+    tuned = tssl.pretrain_frames(arguments.data / "jhmdb/videos", arguments.out / "encoder", dataset=table)
+    report("on unseen videos, before and after", f"{tuned.first['unseen']} {tuned.kept['unseen']}")
+    encoders = {"DINO": {}, "stage one": {"encoder": str(tuned.path.absolute())}}
+    variants = {
+        f"{name}, {f}": e | {"feature": f} for name, e in encoders.items() for f in ("static", "fused")
+    }
+    show(arguments, cache_of(arguments, "jhmdb"), table, variants=variants, views=1)
+
+
+def robustness(arguments: Namespace, scratch: Path) -> None:
+    """R@1 and its relative drop at severity 3, on every second row of JHMDB split 1"""
+    cache, table = cache_of(arguments, "jhmdb"), splits(arguments)[0]
+    head = tssl.pretrain_temporal(cache, arguments.out / "jhmdb/head", dataset=table)
+    half = write_table(scratch / "half.csv", read_table(table)[::2], "video", "label", "split", "group")
+    for name, features in tssl.robustness(cache, half, arguments.out / "robustness", head).items():
+        report(name, "; ".join(f"{f} {row['r1']:.1f} ({row['drop']:.1f}%)" for f, row in features.items()))
+
+
 def int8(arguments: Namespace, scratch: Path) -> None:
     """Weizmann in int8 against the default cache, a head for each of three folds of people"""
     cache, grid = cache_of(arguments, "weizmann"), {"precision": ["fp32", "int8"]}
@@ -171,4 +192,16 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("data", type=Path)
     options.add_argument("--out", type=Path, required=True, help="caches and heads are kept here")
-    run_parts(options.parse_args(), recipe, tokens, jhmdb, pooling, weizmann, harm, int8, duration)
+    run_parts(
+        options.parse_args(),
+        recipe,
+        tokens,
+        jhmdb,
+        pooling,
+        weizmann,
+        harm,
+        stage_one,
+        robustness,
+        int8,
+        duration,
+    )
