@@ -85,11 +85,16 @@ def steps(arguments: Namespace, scratch: Path) -> None:
         settings = derive(temporal_settings(preset), cache, cache.video_ids)
         network = TemporalModel(cache.dim, settings).to(device)
         task = TemporalTask(network, cache, {"train": cache.video_ids}, None, device)
-        step = seconds(partial(Stepper(task, Schedule.of(settings, 1), device), 0, 1e-4), repeats, warm=True)
+        one_step = partial(Stepper(task, Schedule.of(settings, 1), device), 0, 1e-4)
+        step = seconds(one_step, repeats, warm=True)
         data = seconds(partial(task.batches.batch, 0), 50, warm=True)
         report(f"{preset} head", f"{1000 * step:.1f}, of which {data / step:.1%} samples and reads clips")
-    plain = seconds(plain_step(task, device), 3, warm=True)
-    report("paper head, plain fp32 loop", f"{1000 * plain:.1f}: tssl is {plain / step:.2f}x as fast")
+    plain = plain_step(task, device)
+    ours, usual = np.median([[seconds(one_step, 3), seconds(plain)] for _ in range(5)], axis=0)  # in turns
+    report(
+        "paper head against a plain fp32 loop",
+        f"{1000 * ours:.0f} and {1000 * usual:.0f}: {usual / ours:.2f}x",
+    )
 
 
 def latency(arguments: Namespace, scratch: Path) -> None:
