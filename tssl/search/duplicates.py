@@ -1,7 +1,7 @@
 """`tssl duplicates`: re-encoded, rescaled and trimmed copies.
 
 Similar windows only propose a pair, since two cuts of one scene look alike too. A copy also changes alike:
-lined up in time, its tokens move about their mean as the original's do.
+lined up in time, its tokens wobble from frame to frame as the original's do.
 """
 
 from dataclasses import dataclass
@@ -18,11 +18,12 @@ from tssl.search.build import LayerBuilder
 from tssl.search.layer import Layer
 from tssl.search.windows import HOPS
 
-THRESHOLD = 0.45
+THRESHOLD = 0.24
 _WINDOW, _QUERY_WINDOWS, _NEIGHBOURS, _CANDIDATES = 2.0, 3, 60, 8
 _MIN_LOOK = 0.35  # the cosine of standardised mean tokens, below which a pair is not examined
 _STILL, _SAME_STILL = 1e-3, 0.95  # tokens that move less than this share say nothing by their change
 _MIN_OVERLAP, _MAX_FRAMES = 0.75, 256
+_CONTAINED = 0.95  # a pair that overlaps less is more often a repeated action, so its score is halved
 
 Video = tuple[np.ndarray, np.ndarray]  # tokens and seconds
 
@@ -80,12 +81,12 @@ def compare(short: Video, long: Video, here: float, there: float, look: float) -
     if len(shared) < max(1, round(_MIN_OVERLAP * len(times))):
         return 0.0, offset
     a, b = _at(short, shared), _at(long, shared + offset)
-    if len(shared) < 4 or a.var(0).sum() < _STILL * np.vecdot(a, a).mean():
+    if len(shared) < 6 or a.var(0).sum() < _STILL * np.vecdot(a, a).mean():
         return look * (look >= _SAME_STILL), offset
-    # Without the steady drift, which two cuts of one slow pan would share.
-    trend = np.linalg.qr(np.vander(shared - shared.mean(), 2))[0]
-    a, b = ((x - trend @ (trend.T @ x)).ravel() for x in (a, b))
-    return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-9)), offset
+    # Quick wobbles are a recording's own. A second swing or a slow pan would share the slower changes.
+    a, b = ((x[4:] - 2 * x[2:-2] + x[:-4]).ravel() for x in (a, b))
+    score = float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-9))
+    return score if len(shared) >= _CONTAINED * len(times) else score / 2, offset
 
 
 def _candidates(layer: Layer, place: int) -> dict[int, tuple[float, float, float]]:
