@@ -54,7 +54,7 @@ class Part:
             if name.endswith(f"{zlib.crc32(stored):08x}"):
                 table = json.loads(stored)["attributes"]
                 rows = zip(*(table[column] for column in COLUMNS), repeat(name), strict=False)
-                self.records, self.rows = list(map(Record._make, rows)), sum(table["frames"])
+                self.records, self.rows = list(map(tuple.__new__, repeat(Record), rows)), sum(table["frames"])
 
     def _chunk(self, array: str) -> Path:
         return arrays.chunk_path(self.folder / array, 1 + len(self._rows[array][0]))

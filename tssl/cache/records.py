@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 PARTS, INCOMING, SETTINGS = "parts", "incoming", "settings"
@@ -44,8 +44,6 @@ class Revision(NamedTuple):
 
 def _chain(records: list[Record]) -> Revision:
     """Join the runs of one revision. They overlap only if two writers did the same work."""
-    if len(records) == 1 and not records[0].first:  # nearly every video
-        return Revision(records, records[0].frames, records[0].ends, records[0])
     chain, frames, source = [], 0, max(records, key=attrgetter("moves"))
     for record in sorted(records, key=attrgetter("first")):
         if record.first > frames:
@@ -72,20 +70,31 @@ class Catalogue:
         return record.revision >= (stored.source.revision if stored else self.dropped.get(record.video, 0))
 
 
+def _enter(found: Catalogue, video: str, number: int, revision: Revision) -> None:
+    """Revisions are entered from the lowest up."""
+    found.revisions[video] = number
+    found.unfinished.pop(video, None)
+    if revision.complete and (before := found.videos.pop(video, None)):
+        rivals = before.source.revision == number and before.source.path != revision.source.path
+        (found.clashes.add if rivals else found.clashes.discard)(video)
+    if revision.complete and revision.frames:
+        found.videos[video] = revision
+    elif revision.complete:
+        found.dropped[video] = number
+    elif revision.frames:
+        found.unfinished[video] = revision
+
+
 def catalogue(records: Iterable[Record]) -> Catalogue:
-    found, version = Catalogue({}, {}, {}, {}, set()), attrgetter("video", "revision", "digest")
-    for (video, number, _), group in groupby(sorted(records, key=version), version):
-        revision = _chain(list(group))
-        found.revisions[video] = number
-        found.unfinished.pop(video, None)
-        if revision.complete and (before := found.videos.get(video)):
-            rivals = before.source.revision == number and before.source.path != revision.source.path
-            (found.clashes.add if rivals else found.clashes.discard)(video)
-        if revision.complete and revision.frames:
-            found.videos[video] = revision
-        elif revision.complete:
-            found.videos.pop(video, None)
-            found.dropped[video] = number
-        elif revision.frames:
-            found.unfinished[video] = revision
+    found, version = Catalogue({}, {}, {}, {}, set()), attrgetter("revision", "digest")
+    for video, group in groupby(sorted(records, key=itemgetter(0)), itemgetter(0)):
+        own = list(group)
+        if len(own) == 1 and (only := own[0]).ends and only.frames and not only.first:  # nearly every video
+            found.videos[video], found.revisions[video] = (
+                Revision(own, only.frames, True, only),
+                only.revision,
+            )
+        else:
+            for (number, _), runs in groupby(sorted(own, key=version), version):
+                _enter(found, video, number, _chain(list(runs)))
     return found

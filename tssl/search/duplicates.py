@@ -4,6 +4,7 @@ Similar windows only propose a pair, since two cuts of one scene look alike too.
 lined up in time, its tokens wobble from frame to frame as the original's do.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,10 +17,12 @@ from tssl.models.features import plain_view
 from tssl.progress import SILENT, Progress, tracked
 from tssl.search.build import LayerBuilder
 from tssl.search.layer import Layer
-from tssl.search.windows import HOPS
+from tssl.search.windows import HOPS, window_counts
 
 THRESHOLD = 0.24
 _WINDOW, _QUERY_WINDOWS, _NEIGHBOURS, _CANDIDATES = 2.0, 3, 60, 8
+_VIDEOS_AT_ONCE = 256
+_EXACT_WINDOWS = 100_000  # up to here, one large matrix product beats an inverted file
 _MIN_LOOK = 0.35  # the cosine of standardised mean tokens, below which a pair is not examined
 _STILL, _SAME_STILL = 1e-3, 0.95  # tokens that move less than this share say nothing by their change
 _MIN_OVERLAP, _MAX_FRAMES = 0.75, 256
@@ -89,12 +92,24 @@ def compare(short: Video, long: Video, here: float, there: float, look: float) -
     return score if len(shared) >= _CONTAINED * len(times) else score / 2, offset
 
 
-def _candidates(layer: Layer, place: int) -> dict[int, tuple[float, float, float]]:
+def _searched(layer: Layer) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+    """For each video: its place, a few of its rows, and the scores and rows of their neighbours."""
+    starts, counts = layer.starts, np.diff(layer.starts)
+    through = np.arange(1, _QUERY_WINDOWS + 1) / (_QUERY_WINDOWS + 1)
+    for first in range(0, len(counts), _VIDEOS_AT_ONCE):
+        places = range(first, min(len(counts), first + _VIDEOS_AT_ONCE))
+        own = [np.unique(starts[place] + (through * (counts[place] - 1)).astype(int)) for place in places]
+        depth = _NEIGHBOURS + min(2000, int(counts[places].max()))  # a video's own windows come first
+        found = layer.search(layer.store.vectors(np.concatenate(own)), depth, 0.0)
+        cuts = np.cumsum(list(map(len, own)))[:-1]
+        yield from zip(places, own, np.split(found[0], cuts), np.split(found[1], cuts), strict=True)
+
+
+def _candidates(
+    layer: Layer, place: int, own: np.ndarray, scores: np.ndarray, rows: np.ndarray
+) -> dict[int, tuple[float, float, float]]:
     """For the videos that look most like this one: a cosine, and the seconds of the two windows."""
     starts, hop = layer.starts, _WINDOW / HOPS
-    own = np.unique(np.linspace(starts[place], starts[place + 1] - 1, _QUERY_WINDOWS + 2)[1:-1].astype(int))
-    depth = _NEIGHBOURS + min(2000, int(starts[place + 1] - starts[place]))  # its own windows come first
-    scores, rows = layer.search(layer.store.vectors(own), depth, 0.0)
     found: dict[int, tuple[float, float, float]] = {}
     for query, rank in zip(*np.unravel_index(np.argsort(-scores, axis=None), scores.shape), strict=True):
         if scores[query, rank] < _MIN_LOOK or len(found) == _CANDIDATES:
@@ -120,7 +135,8 @@ def find_duplicates(
     )
     if len(cache) < 2:
         return []
-    layer = LayerBuilder(cache, None, _WINDOW, False, progress).build()
+    exact = bool(window_counts(cache.durations, _WINDOW).sum() <= _EXACT_WINDOWS)
+    layer = LayerBuilder(cache, None, _WINDOW, exact, progress).build()
     layer.tune(0.95)
     videos, durations = layer.table.videos, layer.table.durations
     pairs: dict[tuple[str, str], tuple[float, float]] = {}
@@ -128,8 +144,9 @@ def find_duplicates(
     for video in cache.video_ids:  # identical files, however many there are
         if (first := firsts.setdefault(cache.digest(video), video)) != video:
             pairs[first, video] = 1.0, 0.0
-    for place in tracked(range(len(videos)), "Comparing", "videos", progress):
-        for other, (look, *seconds) in _candidates(layer, place).items():
+    for _, searched in zip(tracked(videos, "Comparing", "videos", progress), _searched(layer), strict=True):
+        place = searched[0]
+        for other, (look, *seconds) in _candidates(layer, *searched).items():
             sides = sorted(
                 zip((place, other), seconds, strict=True), key=lambda s: (durations[s[0]], videos[s[0]])
             )
