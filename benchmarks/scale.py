@@ -46,9 +46,8 @@ def synthetic(path: Path, videos: int, frames: int) -> Path:
                 f"class{number % 100}/{number:011}_000010_000020.mp4",
                 rng.standard_normal(384, np.float32),
             )
-            tokens = (
-                (pool[number % 997] + torch.from_numpy(0.3 * centres[number % 100] + look)).half().numpy()
-            )
+            walk = pool[number % 997] * torch.from_numpy(look).sign()  # no two videos move alike
+            tokens = (walk + torch.from_numpy(0.3 * centres[number % 100] + look)).half().numpy()
             writer.begin(
                 video, 0, 0, f"/data/kinetics/{video}", "1234567:1700000000000000000", f"{number:016}"
             )

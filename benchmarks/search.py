@@ -29,14 +29,14 @@ from tssl.video.writer import video_writer, write_video
 
 
 def like_real(index: tssl.VideoIndex, count: int, seed: int) -> Iterator[np.ndarray]:
-    """Each is a real video's vector, plus 0.1 to 0.6 of each of three others."""
+    """Each is a real video's vector, plus 0.3 to 1 of each of three others."""
     real, rng = index.videos.store.vectors(np.arange(len(index))), np.random.default_rng(seed)
     for start in range(0, count, 20_000):
         size = min(20_000, count - start)
         made = real[rng.integers(len(real), size=size)]
         for _ in range(3):
             made += (
-                rng.uniform(0.1, 0.6, (size, 1)).astype(np.float32) * real[rng.integers(len(real), size=size)]
+                rng.uniform(0.3, 1.0, (size, 1)).astype(np.float32) * real[rng.integers(len(real), size=size)]
             )
         faiss.normalize_L2(made)
         yield made

@@ -65,7 +65,7 @@ class LayerBuilder:
         self.rows = int(self.counts.sum())
         if self.rows > _MAX_WINDOWS_A_FRAME * self.cache.frame_counts.sum():
             raise TsslError(
-                f"the frames of {self.cache.path} are too sparse for {self.window:g} s windows; raise --window"
+                f"the frames of {self.cache.path} are too sparse for such windows; raise --window"
             )
         self.exact = self.exact or self.rows <= store.MAX_EXACT
         self.key = fingerprint([self.cache.fingerprint([]), _head_key(self.head), self.window, self.exact])

@@ -191,6 +191,7 @@ def serve(
         listening = socket.create_server(("127.0.0.1", port))
     except (OSError, OverflowError) as error:
         raise TsslError(f"port {port} cannot be used ({error}); choose another with --port") from None
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else each answer waits 40 ms for an ACK
     with listening, suppress(KeyboardInterrupt):
         progress.note(
             f"Serving {len(opened):,} videos at http://127.0.0.1:{listening.getsockname()[1]} until Ctrl-C."
