@@ -123,7 +123,7 @@ def throughput(arguments: Namespace, scratch: Path) -> None:
 def overhead(arguments: Namespace, scratch: Path) -> None:
     """crops per second as a share of the engine's own rate, with 2 views"""
     first = as_long_job(spread(arguments.videos, 8), scratch / "first", frame_step=16).cache
-    engine = stored_engine(first.spec, first.path, LONG_JOB, torch.device("cpu"), SILENT)
+    engine = stored_engine(first.spec, first.path / "settings", LONG_JOB, torch.device("cpu"), SILENT)
     inputs = {
         "200 short clips": (spread(arguments.videos, 200), 1),
         "the same, cut to 1 to 3 frames each": (spread(arguments.videos, 200), 16),

@@ -195,12 +195,10 @@ class FeatureCache:
         tokens, checks = np.empty((len(rows), self.dim), "<f2"), np.empty(len(rows), "<u4")
         for start, stop in pairwise(np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()):
             for mapped, target in zip(self._mapped(parts[owners[start]]), (tokens, checks), strict=True):
-                mapped.take(rows[start:stop], 0, target[start:stop], "clip")
+                target[order[start:stop]] = mapped.take(rows[start:stop], axis=0)
         for place in np.flatnonzero(token_checks(tokens) != checks):
-            raise parts[owners[place]].damage()
-        ordered = np.empty_like(tokens)
-        ordered[order] = tokens
-        return ordered
+            raise parts[run_parts[runs[place]]].damage()
+        return tokens
 
     def gather(self, videos: np.ndarray, frames: np.ndarray, views: np.ndarray | int = 0) -> np.ndarray:
         """Tokens at (position in `video_ids`, frame, view), which broadcast together: [..., dim] float16."""
