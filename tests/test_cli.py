@@ -39,7 +39,7 @@ def test_the_stages_one_by_one(tmp_path, clips, encoder, capsys):
     assert (tssl.Head.load(head).settings.skips, tssl.Head.load(head).settings.pre_norm) == ((1, 2), False)
     output("index", cache, "--head", head, "--out", index)
     hits = output("retrieve", VIDEO, "--index", index, "-k", 3, "--json")
-    assert hits == [vars(hit) for hit in tssl.retrieve(VIDEO, index, 3)]
+    assert hits == [{"video": hit.video, "score": hit.score} for hit in tssl.retrieve(VIDEO, index, 3)]
     assert f"{hits[0]['score']:.3f}  {hits[0]['video']}" in output("retrieve", VIDEO, "--index", index)
     scores = output("evaluate", cache, "--dataset", table, "--head", head, "--json")
     assert scores == tssl.evaluate(cache, table, head)

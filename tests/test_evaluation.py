@@ -122,7 +122,7 @@ def test_several_labels_get_a_map_for_each_category(tmp_path, capsys):
     assert static["map_scene"] > 90 > 75 > static["map_noise"]
     assert static["map_noise"] == pytest.approx((each["noise:0"]["ap"] + each["noise:1"]["ap"]) / 2)
     assert static["map"] == pytest.approx((static["map_scene"] + static["map_noise"]) / 2)
-    assert "map scene" in command(capsys, "evaluate", cache.path, "--dataset", table, "--per-class").out
+    assert "mAP scene" in command(capsys, "evaluate", cache.path, "--dataset", table, "--per-class").out
 
 
 def test_casia_b_from_names_to_rank_1(tmp_path):
@@ -175,5 +175,6 @@ def test_a_head_from_jhmdb_works_on_weizmann(tmp_path, data):
     weizmann = tssl.extract(data / "weizmann", tmp_path / "weizmann", like=jhmdb.path, views=1).cache
     scores = tssl.evaluate(weizmann, data / "weizmann.csv", head)
     assert scores["pretext"]["videos"] == 90
-    assert scores["pretext"]["ofl_ap"] > 45
-    assert scores["features"]["fused"]["r1"] > scores["features"]["static"]["r1"] > 30
+    assert scores["pretext"]["tsp_top1"] > scores["pretext"]["tsp_chance"] + 2
+    static, fused = (scores["features"][name] for name in ("static", "fused"))
+    assert fused["r1"] + fused["linear_top1"] > static["r1"] + static["linear_top1"] > 100

@@ -64,16 +64,20 @@ def _first_labels(mask: np.ndarray, ids: np.ndarray, soft: bool, rows: int, colu
     )
 
 
-def _protocol_readout(labels: Tensor, shape: tuple[int, int], pixels: np.ndarray) -> Tensor:
-    planes = F.interpolate(labels.permute(2, 0, 1)[None], shape, mode="bilinear")
+def _stretched(planes: Tensor) -> Tensor:
+    """Each label's plane scaled to run from 0 to 1, without which a small object fades away."""
     low, high = planes.amin((2, 3), keepdim=True), planes.amax((2, 3), keepdim=True)
-    planes = torch.where(high > low, (planes - low) / (high - low), planes)
+    return torch.where(high > low, (planes - low) / (high - low), planes)
+
+
+def _protocol_readout(labels: Tensor, shape: tuple[int, int], pixels: np.ndarray) -> Tensor:
+    planes = _stretched(F.interpolate(labels.permute(2, 0, 1)[None], shape, mode="bilinear"))
     return F.interpolate(planes.max(1, keepdim=True)[1].float(), pixels.shape[:2], mode="nearest-exact")[0, 0]
 
 
 def _refined_readout(labels: Tensor, shape: tuple[int, int], pixels: np.ndarray) -> Tensor:
     """He's guided filter: around each patch, a label is fitted as a linear function of colour."""
-    planes = labels.permute(2, 0, 1)[None]
+    planes = _stretched(labels.permute(2, 0, 1)[None])
     frame = torch.from_numpy(pixels.copy()).to(labels).permute(2, 0, 1)[None] / 255
     grid = [2 * side for side in planes.shape[2:]]
     colours, planes = F.interpolate(frame, grid, mode="area"), F.interpolate(planes, grid, mode="bilinear")
