@@ -161,7 +161,7 @@ class Scripted:
 def test_warm_up_halving_on_a_plateau_and_keeping_the_best(tmp_path):
     task = Scripted([5, 4, 3, 2, 3, 3, 3, 3, 3, 3])
     schedule = loop.Schedule(Optimisation(learning_rate=1.0, weight_decay=0, schedule="plateau"), 10, 4, 1)
-    kept = loop.train(task, schedule, tmp_path, torch.device("cpu"), Notes(), False)
+    _, kept = loop.train(task, schedule, tmp_path, torch.device("cpu"), Notes(), False)
     rates = [
         json.loads(line)["learning_rate"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()
     ]
@@ -276,7 +276,7 @@ def test_a_user_s_own_model_and_loss(tmp_path, cache):
         tssl.Head.load(tmp_path)
     clip = cache.tokens("v000")[None, :8, 0]
     np.testing.assert_array_equal(
-        tssl.Head.load(tmp_path, model=Recurrent).embed_clips(clip)["order"], head.embed_clips(clip)["order"]
+        tssl.Head.load(tmp_path, model=Recurrent).embed_clips("order", clip), head.embed_clips("order", clip)
     )
 
 
