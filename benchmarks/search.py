@@ -163,7 +163,7 @@ def duplicates(arguments: Namespace, scratch: Path) -> None:
         report(f"recall, {kind or 'all'}", f"{np.mean(hits):.3f}")
     report("precision, with any other pair as wrong", f"{len(found & true) / len(found):.3f} of {len(found)}")
     origins = [{copies.get(name, name).rsplit("_", 6)[0] for name in pair} for pair in found - true]
-    report("of the others, cuts of one source (by JHMDB's names)", f"{sum(len(o) == 1 for o in origins)}")
+    report("of the others, cuts of one source", f"{sum(len(o) == 1 for o in origins)}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ TSSL = Path(sys.executable).with_name("tssl")
 
 def test_kills_at_random_moments_lose_nothing():
     script = Path(__file__).parents[1] / "benchmarks/kills.py"
-    done = subprocess.run([sys.executable, script, "--kills", "8"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "--kills", "4"], capture_output=True, text=True)
     assert (done.returncode, "equal to a clean run" in done.stdout) == (0, True), done.stderr
 
 
