@@ -161,11 +161,11 @@ def stage_one(arguments: Namespace, scratch: Path) -> None:
 
 
 def robustness(arguments: Namespace, scratch: Path) -> None:
-    """R@1 and its relative drop at severity 3, on every second row of JHMDB split 1"""
+    """R@1 and its relative drop at severity 3, on every third row of JHMDB split 1"""
     cache, table = cache_of(arguments, "jhmdb"), splits(arguments)[0]
     head = tssl.pretrain_temporal(cache, arguments.out / "jhmdb/head", dataset=table)
-    half = write_table(scratch / "half.csv", read_table(table)[::2], "video", "label", "split", "group")
-    for name, features in tssl.robustness(cache, half, arguments.out / "robustness", head).items():
+    some = write_table(scratch / "some.csv", read_table(table)[::3], "video", "label", "split", "group")
+    for name, features in tssl.robustness(cache, some, arguments.out / "robustness", head).items():
         report(name, "; ".join(f"{f} {row['r1']:.1f} ({row['drop']:.1f}%)" for f, row in features.items()))
 
 
