@@ -22,3 +22,8 @@ def read_text(path: Path) -> str:
 def inert(cell: str) -> str:
     """A CSV cell that a spreadsheet shows, where it would run one that starts like a formula."""
     return f"'{cell}" if cell.lstrip()[:1] in FORMULA_SIGNS else cell
+
+
+def some(names: list[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)

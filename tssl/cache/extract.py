@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from tssl.artefact import PathLike, differences, existing_manifest
 from tssl.cache.jobs import Job, Shard, estimate_crops, plan_jobs
-from tssl.cache.parts import some
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
 from tssl.cache.spec import CacheSpec, ExtractSettings
@@ -19,6 +18,7 @@ from tssl.cache.writer import CacheWriter, create_cache, record_encoder_path
 from tssl.encoder.files import local_files
 from tssl.errors import TsslError, VideoError
 from tssl.progress import SILENT, Progress
+from tssl.text import some
 from tssl.video.sources import Source, find_videos
 
 if TYPE_CHECKING:
@@ -189,13 +189,13 @@ def extract(
     from tssl.cache.embedder import new_engine, stored_engine
     from tssl.hardware import pick_device
 
-    crops = estimate_crops(jobs, wanted)[0] if jobs else {}
     # The engine follows from the whole collection, so that every shard and every resumed run has the same.
     trials: list[Any] = []
     if cache is None:
         whole, readable, problem = estimate_crops([Job(source) for source in everything], wanted)
-        size = sum(whole.values())
+        crops, size = {job.source.id: whole[job.source.id] for job in jobs}, sum(whole.values())
     else:
+        crops = estimate_crops(jobs, wanted)[0]
         size = wanted.views * int(cache.frame_counts.sum()) + share.count * sum(crops.values())
         size += wanted.views * sum(job.first for job in jobs)
     if spec is None:

@@ -14,6 +14,7 @@ import numpy as np
 from tssl.cache import arrays
 from tssl.cache.records import COLUMNS, INCOMING, PARTS, Record
 from tssl.errors import TsslError
+from tssl.text import some
 
 SUSPECT = ".suspect"
 
@@ -36,10 +37,6 @@ def token_checks(tokens: np.ndarray) -> np.ndarray:
 def table_checksum(folder: Path) -> str:
     """A part's name ends with this."""
     return f"{zlib.crc32((folder / 'zarr.json').read_bytes()):08x}"
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
 
 
 class Part:

@@ -13,7 +13,7 @@ from posixpath import normpath, splitext
 from tssl.artefact import PathLike
 from tssl.errors import TsslError
 from tssl.progress import Progress
-from tssl.text import FORMULA_SIGNS, inert, read_text
+from tssl.text import FORMULA_SIGNS, inert, read_text, some
 from tssl.video.sources import VIDEO_SUFFIXES
 
 COLUMNS = ("video", "label", "split", "group", "gait")
@@ -171,7 +171,7 @@ def match_rows(table: PathLike, video_ids: Sequence[str], progress: Progress) ->
     if missing:
         progress.note(
             f"{len(missing):,} of {len(rows):,} rows of {table} have no video and are left out: "
-            f"{', '.join(missing[:3])}{', ...' * (len(missing) > 3)}"
+            f"{some(missing)}"
         )
     return [matched[video] for video in sorted(matched)]
 
