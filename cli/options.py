@@ -42,6 +42,17 @@ class Preset(StrEnum):
     paper = "paper"
 
 
+class FinetunePreset(StrEnum):
+    default = "default"
+    paper = "paper"
+    paper_ssv2 = "paper-ssv2"
+
+
+class Backbone(StrEnum):
+    swin = "swin"
+    timesformer = "timesformer"
+
+
 def _tokens(text: str, default: str | bool = False) -> Any:
     return Option(help=text, show_default=default, rich_help_panel=_TOKENS)
 
@@ -72,6 +83,9 @@ PrecisionOption = Annotated[Precision | None, _tokens("auto is the fastest that 
 DecoderOption = Annotated[Decoder | None, _tokens("decord is an extra.", "pyav")]
 
 PresetOption = Annotated[Preset, Option(help="Our recipe, or the paper's.", rich_help_panel=_TRAINING)]
+FinetunePresetOption = Annotated[
+    FinetunePreset, Option(help="Our recipe, or that of the model's paper.", rich_help_panel=_TRAINING)
+]
 Steps = Annotated[
     int | None, Option(help="Training steps.", show_default="the preset's", rich_help_panel=_TRAINING)
 ]

@@ -14,6 +14,7 @@ from .console import out, plain, say
 
 if TYPE_CHECKING:
     from tssl.ablation.report import Ablation
+    from tssl.bevt.pretrain import MaskedEncoder
     from tssl.cache.extract import Extraction
     from tssl.models.head import Head
     from tssl.search.moments import Hit
@@ -54,6 +55,20 @@ def show_encoder(result: "TrainedEncoder") -> None:
     for name, key in (("loss", "loss"), ("the contrastive loss of the tokens themselves", "token_loss")):
         say(f"  {name}: {first[key]:.2f} at the start, {kept[key]:.2f} now")
     say(f"  cosine to the starting encoder's tokens: {kept['cosine']:.3f}")
+
+
+def show_masked(result: "MaskedEncoder") -> None:
+    side = "unseen" if "unseen" in result.kept else "train"
+    say(f"{result.path} is the image stream, and {result.video} the video model; each serves as --encoder.")
+    say(f"Masked tokens of {side} videos that are guessed right at step {result.kept['step']:,}, in percent:")
+    figures = result.kept[side]
+    show_table(
+        ("stream", "the model", "the commonest token", "the nearest visible one"),
+        (
+            [s, *(f"{figures[f'{s}_{name}']:.1f}" for name in ("accuracy", "commonest", "nearest"))]
+            for s in ("image", "video")
+        ),
+    )
 
 
 def show_finetuned(scores: dict[str, Any]) -> None:

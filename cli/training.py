@@ -7,6 +7,7 @@ import typer
 from typer import Option
 
 import tssl
+from tssl.bevt.settings import MaskedSettings
 from tssl.tuning.settings import FinetuneSettings, FrameSettings, JointSettings
 
 from . import options as o
@@ -104,13 +105,26 @@ def pretrain_joint(
 
 
 @app.command()
-def finetune(
+def pretrain_masked(
     context: typer.Context,
     videos: o.Videos,
-    dataset: Annotated[Path, Option(help="A CSV with video, label and split. Join several labels by |.")],
-    out: Annotated[Path, Option(help="The folder for the classifier.")],
-    head: Annotated[Path | None, Option(help="Start from this head, with its encoder and sampling.")] = None,
-    json: o.Json = False,
+    out: Annotated[
+        Path, Option(help="The folder for the image stream; the video model goes into OUT/video.")
+    ],
+    dataset: o.TrainRows = None,
+    backbone: Annotated[
+        o.Backbone | None,
+        Option(
+            help="The video model; swin starts from Swin-T unless --encoder is given.",
+            show_default="timesformer for a ViT, swin for a Swin",
+        ),
+    ] = None,
+    images: Annotated[
+        Path | None, Option(help="A folder for the image stream.", show_default="the videos' frames")
+    ] = None,
+    tokenizer: Annotated[
+        Path | None, Option(help="DALL-E's encoder.pkl.", show_default="k-means on the encoder's patches")
+    ] = None,
     encoder: o.Encoder = None,
     image_size: o.ImageSize = None,
     frame_step: o.FrameStep = None,
@@ -123,7 +137,36 @@ def finetune(
     tensorboard: o.TensorBoard = False,
     device: o.Device = "auto",
 ) -> None:
-    """Train encoder and head with labels, and score the test rows. Run it again to resume."""
+    """BEVT: train a video transformer to predict masked tokens. Run it again to resume."""
+    result = tssl.pretrain_masked(**_options(context, MaskedSettings))
+    tables.show_masked(result)
+    o.exit_if_skipped(result.skipped)
+
+
+@app.command()
+def finetune(
+    context: typer.Context,
+    videos: o.Videos,
+    dataset: Annotated[Path, Option(help="A CSV with video, label and split. Join several labels by |.")],
+    out: Annotated[Path, Option(help="The folder for the classifier.")],
+    head: Annotated[Path | None, Option(help="Start from this head, with its encoder and sampling.")] = None,
+    backbone: Annotated[
+        o.Backbone | None, Option(help="Inflate the encoder to this video model, which needs no head.")
+    ] = None,
+    json: o.Json = False,
+    encoder: o.Encoder = None,
+    image_size: o.ImageSize = None,
+    frame_step: o.FrameStep = None,
+    fps: o.Fps = None,
+    preset: o.FinetunePresetOption = o.FinetunePreset.default,
+    steps: o.Steps = None,
+    seed: o.Seed = 0,
+    settings: o.Set = None,
+    overwrite: o.Overwrite = False,
+    tensorboard: o.TensorBoard = False,
+    device: o.Device = "auto",
+) -> None:
+    """Train encoder and head, or a video model, with labels; score the test rows. Run it again to resume."""
     result = tssl.finetune(**_options(context, FinetuneSettings))
     (show_json if json else tables.show_finetuned)(result.scores)
     o.exit_if_skipped(result.skipped)

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import save_encoder
+from helpers import save_encoder, save_swin
 from hypothesis import settings
 
 import tssl
@@ -31,6 +31,12 @@ def data():
 def encoder(tmp_path_factory):
     """A tiny ViT with random weights, as a folder."""
     return save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def starts(tmp_path_factory, encoder):
+    """For each video backbone, a tiny image encoder that inflates to it."""
+    return {"timesformer": encoder, "swin": save_swin(tmp_path_factory.mktemp("swin"))}
 
 
 @pytest.fixture(scope="session")

@@ -102,3 +102,15 @@ def command(capsys, *arguments):
             main()
     captured = capsys.readouterr()
     return SimpleNamespace(code=exit.value.code or 0, out=captured.out, err=captured.err)
+
+
+def save_swin(folder):
+    """Three stages on maps of 8, 4 and 2 patches, with windows of 2."""
+    arguments = {
+        "img_size": 32,
+        "embed_dim": 8,
+        "depths": [2, 2, 2],
+        "num_heads": [1, 2, 4],
+        "window_size": 2,
+    }
+    return save_encoder(folder, "swin_tiny_patch4_window7_224", arguments)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tssl.ablation.robustness import robustness as robustness
     from tssl.ablation.runner import ablate as ablate
+    from tssl.bevt.pretrain import pretrain_masked as pretrain_masked
     from tssl.cache.extract import extract as extract
     from tssl.cache.reader import FeatureCache as FeatureCache
     from tssl.cache.spec import ExtractSettings as ExtractSettings
@@ -71,6 +72,7 @@ _MODULES = {
     "make_table": "datasets.convert",
     "pretrain_frames": "tuning.pretrain",
     "pretrain_joint": "tuning.pretrain",
+    "pretrain_masked": "bevt.pretrain",
     "pretrain_temporal": "training.temporal",
     "propagate_masks": "propagation.masks",
     "propagate_pose": "propagation.pose",

@@ -136,6 +136,22 @@ def new_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
+class SaveTimer:
+    """When to store work in progress: every so often, and less often if it would take a tenth of the time."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._next = seconds, time.monotonic() + seconds
+
+    def due(self) -> bool:
+        return time.monotonic() > self._next
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._next = time.monotonic() + max(self.seconds, 10 * (time.monotonic() - started - 1))
+
+
 def claim_folder(folder: Path, kind: str, /, **fields: Any) -> None:
     """Make an output folder, unless it is there. The manifest comes first, so a kill leaves it ours.
 

@@ -1,5 +1,6 @@
 """`tssl run` and `tssl demo`: the stages in a chain."""
 
+import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from tssl.artefact import PathLike, existing_manifest, write_json
 from tssl.cache.extract import Extraction, extract
 from tssl.cache.spec import ExtractSettings
 from tssl.datasets.table import match_rows
+from tssl.encoder.files import video_model
 from tssl.errors import SettingError, TsslError
 from tssl.launch import check_alone
 from tssl.pretext.settings import temporal_settings
@@ -62,6 +64,10 @@ def run(
     check_alone("run")
     if encoder_steps is not None and not pretrain_frames:
         raise SettingError("encoder-steps is for stage one; add --pretrain-frames")
+    if video_model(name := os.fspath(settings.get("encoder") or "")):
+        raise SettingError(
+            f"{name} is a video model, which needs no head; use extract, then evaluate or index"
+        )
     out, sources = Path(out), find_videos(videos)
     asked = temporal_settings(preset, **{k: v for k, v in settings.items() if k not in _EXTRACT_FIELDS})
     if dataset is not None:

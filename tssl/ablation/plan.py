@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tssl.ablation.studies import STUDIES
+from tssl.bevt.settings import MaskedSettings, masked_settings
 from tssl.cache.spec import ExtractSettings
 from tssl.errors import SettingError, TsslError, check_choice, check_range
 from tssl.pretext.settings import TEMPORAL_FIELDS, TemporalSettings, temporal_settings
@@ -21,7 +22,23 @@ MAX_SEEDS = 100
 _VIEW_FIELDS = tuple(f.name for f in fields(Augmentation))
 _TOKEN_FIELDS = ("encoder", "image_size", "views", "frame_step", "fps", "fit", "precision", "perturbation")
 _STAGE_ONE = ("pretrain_frames", "encoder_steps")
-_NAMES = (*TEMPORAL_FIELDS, *_VIEW_FIELDS, *_TOKEN_FIELDS, "preset", "feature", "model", "loss", *_STAGE_ONE)
+_MASKED_OPTIONS = ("backbone", "tokenizer", "images")
+_OF_CACHES = (
+    *TEMPORAL_FIELDS,
+    *_VIEW_FIELDS,
+    *_TOKEN_FIELDS,
+    "preset",
+    "feature",
+    "model",
+    "loss",
+    *_STAGE_ONE,
+)
+_OF_MASKED = tuple(
+    name
+    for name in ("pretrain_masked", *_MASKED_OPTIONS, *(f.name for f in fields(MaskedSettings)))
+    if name not in _OF_CACHES
+)
+_NAMES = (*_OF_CACHES, *_OF_MASKED)
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,8 @@ class Variant:
     loss: Any = None
     pretrain_frames: bool = False  # stage one first trains the encoder on the train rows
     encoder_steps: int | None = None
+    pretrain_masked: bool = False  # BEVT trains a video model on the train rows, whose features are scored
+    masked: dict[str, Any] = field(default_factory=dict)  # its options
 
     @property
     def needs_head(self) -> bool:
@@ -54,7 +73,8 @@ def _variant(name: str, changes: dict[str, Any]) -> Variant:
     def take(names: Sequence[str]) -> dict[str, Any]:
         return {key: changes.pop(key) for key in names if key in changes}
 
-    feature, code = changes.pop("feature", "fused"), take(("model", "loss"))
+    masked = convert_fields(Variant, take(("pretrain_masked",))).get("pretrain_masked", False)
+    feature, code = changes.pop("feature", "static" if masked else "fused"), take(("model", "loss"))
     check_choice("feature", feature, ("static", "drift", "temporal", "fused"))
     if not all(value is None or callable(value) for value in code.values()):
         raise SettingError("model and loss take Python callables; pass them to tssl.ablate")
@@ -64,6 +84,16 @@ def _variant(name: str, changes: dict[str, Any]) -> Variant:
     )
     ExtractSettings(**tokens, augmentation=Augmentation(**views))  # refused now, and not after hours
     stage_one = convert_fields(Variant, take(_STAGE_ONE))
+    if masked:
+        if feature not in ("static", "drift") or code or views or stage_one:
+            raise SettingError(f"{name}: a video model takes no head, views or stage one; leave those out")
+        options = take(_MASKED_OPTIONS)
+        masked_settings(**changes)
+        return Variant(
+            name, feature, temporal_settings(), tokens, pretrain_masked=True, masked=options | changes
+        )
+    for setting in changes.keys() & _OF_MASKED:
+        raise SettingError(f"{name}: {setting} is a setting of masked pretraining; add pretrain_masked=true")
     settings = temporal_settings(**changes)
     if not (settings.ofl or settings.tsp or settings.contrast or code.get("loss")):
         settings = replace(settings, steps=0)  # every loss off is the untrained head
@@ -102,6 +132,14 @@ def plan_variants(
             raise SettingError(f"two variants are called {name!r}; drop one, or name them with `variants`")
         planned[name] = _variant(name, named_settings(common, "set") | named_settings(changes, row) | chosen)
     return list(planned.values())
+
+
+def with_baselines(asked: list[Variant], common: Mapping[str, Any]) -> list[Variant]:
+    """Static and drift come first, unless they are asked for."""
+    common = {name: value for name, value in named_settings(common, "set").items() if name not in _OF_MASKED}
+    baselines = plan_variants(None, {name: {"feature": name} for name in ("static", "drift")}, None, common)
+    taken = {v.name for v in asked} | {v.feature for v in asked if not v.pretrain_masked}
+    return [baseline for baseline in baselines if baseline.name not in taken] + asked
 
 
 def plan_seeds(seeds: Any) -> list[int]:

@@ -7,12 +7,13 @@ within one ablation and across several in one folder, and how an interrupted one
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from joblib import Parallel, delayed
 
-from tssl.ablation.plan import Variant, plan_seeds, plan_variants, read_plan
+from tssl.ablation.plan import Variant, plan_seeds, plan_variants, read_plan, with_baselines
 from tssl.ablation.report import Ablation, summarise
 from tssl.ablation.studies import STUDIES
 from tssl.ablation.tokens import TokenMaker
@@ -180,12 +181,7 @@ def ablate(
         plan["grid"] | dict(grid or {}),
         plan["set"] | settings,
     )
-    baselines = plan_variants(
-        None, {name: {"feature": name} for name in ("static", "drift")}, None, plan["set"] | settings
-    )
-    asked = [
-        b for b in baselines if not any(v.feature == b.feature or v.name == b.name for v in asked)
-    ] + asked
+    asked = with_baselines(asked, plan["set"] | settings)
     seed_list = plan_seeds(plan.get("seeds", 3) if seeds is None else seeds)
     base, out = FeatureCache.open(cache), Path(out)
     tables = list(dataset) if isinstance(dataset, list | tuple) else [dataset]
@@ -197,14 +193,11 @@ def ablate(
     runs: dict[tuple[str, int, int], list[_Run]] = {}
     notes, maker = [], TokenMaker(base, ids, videos, out, device, progress)
     for variant in asked:
-        shared = None if variant.pretrain_frames else maker.cache(variant, [])
-        for number, table in enumerate(parts):
-            caches = [shared or maker.cache(variant, part.train) for part in table]
-            for seed in seed_list if variant.needs_head else seed_list[:1]:
-                runs[variant.name, seed, number] = [
-                    _plan_run(variant, seed, part, tokens, out)
-                    for part, tokens in zip(table, caches, strict=True)
-                ]
+        seeded = seed_list if variant.needs_head or variant.pretrain_masked else seed_list[:1]
+        for (number, table), seed in product(enumerate(parts), seeded):
+            runs[variant.name, seed, number] = [
+                _plan_run(variant, seed, part, maker.cache(variant, part.train, seed), out) for part in table
+            ]
         skips = runs[variant.name, seed_list[0], 0][0].settings.skips
         if variant.settings.skips not in (None, skips):
             notes.append(

@@ -111,4 +111,8 @@ STUDIES = {
     ),
     "table16": Study("Layers of the head", {f"layers: {n}": {"layers": n} for n in (6, 3, 1)}),
     "table17": Study("Attention heads", {f"heads: {n}": {"heads": n} for n in (8, 4)}),
+    "bevt-lambda": Study(
+        "BEVT's Table 1: the weight of the video stream",
+        {f"lambda {weight}": {"pretrain_masked": True, "video_weight": weight} for weight in (0.5, 1.0, 2.0)},
+    ),
 }

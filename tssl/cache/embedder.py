@@ -27,8 +27,13 @@ from tssl.video.views import plan_view
 if TYPE_CHECKING:
     from tssl.encoder.model import FrameEncoder
 
-CALIBRATION_CROPS = 24
+CALIBRATION_CROPS, CALIBRATION_CLIPS = 24, 4
 HELD_OUT_CLIPS, HELD_OUT_FRAMES, HELD_OUT_STRIDE = 4, 8, 2
+
+
+def _in_clips(spec: CacheSpec, frames: list[np.ndarray]) -> list[np.ndarray]:
+    """For a video model, the last clip is filled up with its last frame."""
+    return frames + frames[-1:] * (-len(frames) % spec.encoder.frames)
 
 
 def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, first: int) -> Tensor:
@@ -65,7 +70,7 @@ class _Sampler:
                     f.pixels for f in frames_of(self.spec, source.path, position=start, limit=frames.stop)
                 )
             if pixels:
-                stacked = torch.from_numpy(np.stack(pixels[frames] or pixels[-1:]))
+                stacked = torch.from_numpy(np.stack(_in_clips(self.spec, pixels[frames] or pixels[-1:])))
                 return [render_view(self.spec, stacked, source.id, view, 0)]
         return []
 
@@ -75,12 +80,22 @@ class _Sampler:
             raise TsslError(f"no video decodes, not {self.sources[0].path} or any other; re-encode them")
         return clips
 
+    def _model_clips(self, sources: Sequence[Source], count: int) -> Tensor:
+        frames = slice(self.spec.encoder.frames)
+        return torch.cat(self._clips(sources, [(i / count, frames, 0) for i in range(count)]))
+
     def held_out(self) -> list[Tensor]:
+        if (
+            self.spec.encoder.frames > 1
+        ):  # a clip has one feature, so it is the change between clips that counts
+            return [self._model_clips(self._sets[0], HELD_OUT_CLIPS)]
         frames = slice(0, HELD_OUT_FRAMES * HELD_OUT_STRIDE, HELD_OUT_STRIDE)
         wanted = [((i + 0.5) / HELD_OUT_CLIPS, frames, 0) for i in range(HELD_OUT_CLIPS)]
         return self._clips(self._sets[0], wanted)
 
     def calibration(self) -> Tensor:
+        if self.spec.encoder.frames > 1:
+            return self._model_clips(self._sets[1], CALIBRATION_CLIPS)
         # Odd frames after a key frame, where the held-out clips take the even ones.
         wanted = [
             (i / CALIBRATION_CROPS, slice(1 + i % 4 * 2, 2 + i % 4 * 2), i % self.spec.settings.views)
@@ -90,9 +105,9 @@ class _Sampler:
 
 
 def _load(name: str, image_size: int | None, progress: Progress) -> "FrameEncoder":
-    from tssl.encoder.model import load_encoder  # timm is slow to import, and an int8 cache never needs it
+    from tssl.backbones.loading import load_model  # timm is slow to import, and an int8 cache never needs it
 
-    return load_encoder(name, image_size, progress)
+    return load_model(name, image_size, progress)
 
 
 def new_engine(
@@ -146,8 +161,9 @@ def embed_frames(
     if job.donor:
         tokens[:, 0] = job.donor.gather(job.donor.positions([video]), first + np.arange(count))
     if views:
-        stacked = engine.upload(frames)
-        crops = torch.stack([render_view(spec, stacked, video, view, first) for view in views], dim=1)
+        stacked = engine.upload(_in_clips(spec, frames))
+        crops = torch.cat([render_view(spec, stacked, video, view, first) for view in views])
+        embedded = engine.embed(crops).reshape(len(views), len(stacked), -1)
         with np.errstate(over="ignore"):  # the caller refuses infinities
-            tokens[:, views.start :] = engine.embed(crops.flatten(0, 1)).reshape(count, len(views), -1)
+            tokens[:, views.start :] = embedded[:, :count].swapaxes(0, 1)
     return tokens

@@ -15,7 +15,7 @@ from tssl.cache.records import SETTINGS
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.cache.upkeep import mended
 from tssl.cache.writer import CacheWriter, create_cache, record_encoder_path
-from tssl.encoder.files import local_files
+from tssl.encoder.files import local_files, video_model
 from tssl.errors import TsslError, VideoError
 from tssl.progress import SILENT, Progress
 from tssl.text import some
@@ -61,6 +61,15 @@ def _agreed(folder: Path, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec
     if found := differences(asdict(settings) | {"weights": encoder.weights}, wanted):
         raise TsslError(f"{folder} was made with {found}; keep its settings, or extract into a new folder")
     return CacheSpec(settings, encoder)
+
+
+def _video_defaults(encoder: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A video model reads frames at the pace that it was trained on, and no head needs other views."""
+    if not (video := video_model(encoder)):
+        return {}
+    return {"views": given.get("views", 1)} | (
+        {} if given.keys() & {"fps", "frame_step"} else {"fps": video["fps"]}
+    )
 
 
 def _note_missing(cache: FeatureCache, sources: list[Source], progress: Progress) -> None:
@@ -166,7 +175,7 @@ def extract(
         given = vars(spec.settings) | {"encoder": spec.encoder.name}
     if cache is not None:
         spec, origin = _agreed(out, cache.spec, given), out
-    wanted = spec.settings if spec else wanted
+    wanted = spec.settings if spec else replace(wanted, **_video_defaults(wanted.encoder, given))
 
     same_view = model is not None and model.spec.settings.perturbation == wanted.perturbation
     jobs, moved = plan_jobs(sources, cache, model if same_view else None)

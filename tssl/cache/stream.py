@@ -19,7 +19,7 @@ from tssl.cache.embedder import embed_frames
 from tssl.cache.frames import frames_of
 from tssl.cache.jobs import Job
 from tssl.cache.spec import CacheSpec
-from tssl.encoder.engine import Engine
+from tssl.encoder.engine import Engine, whole_groups
 from tssl.errors import VideoError
 from tssl.hardware import core_count
 from tssl.video.reader import as_video_error
@@ -58,7 +58,7 @@ def stream_tokens(
     decoders = min(len(jobs), max(2, cores // 4) if engine.device.type == "cpu" else cores)
     spare = cores // 4 if engine.device.type == "cpu" else cores
     codec_threads = min(_MAX_CODEC_THREADS, max(1, spare // max(1, decoders)))
-    chunk_frames = max(1, engine.batch_crops // spec.settings.views)
+    chunk_frames = whole_groups(max(1, engine.batch_crops // spec.settings.views), spec.encoder.frames)
     waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
     for job in jobs:
         waiting.put(job)

@@ -52,19 +52,23 @@ _FROM_TRANSFORMERS = {
 }
 
 
-def _read(path: Path, part: str) -> State:
+def read_checkpoint(path: Path, allowed: list[Any]) -> Any:
+    """Whatever the file holds. Of a pickle's classes, only tensors, containers and `allowed` are made."""
     try:
         if path.suffix == ".safetensors":
-            stored: Any = safetensors.torch.load_file(path)
-        else:
-            with torch.serialization.safe_globals(_HARMLESS):
-                stored = torch.load(path, map_location="cpu", weights_only=True)
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(allowed):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a cut or foreign file fails in the zip reader or the unpickler, in many ways
         if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
             raise TsslError(
                 f"{path} holds pickled code ({code[1]}), which tssl does not run; save its state_dict alone"
             ) from None
         raise TsslError(f"{path} is damaged or is no checkpoint; download it again") from None
+
+
+def _read(path: Path, part: str) -> State:
+    stored = read_checkpoint(path, _HARMLESS)
     keys = list(stored) if isinstance(stored, dict) else []
     if part and part not in keys:
         raise TsslError(
@@ -127,7 +131,7 @@ def _some(keys: list[Any]) -> str:
     return ", ".join(map(str, keys[:4])) + f" and {len(keys) - 4} more" * (len(keys) > 4) or "nothing"
 
 
-def _check_fit(path: Path, state: State, wanted: State) -> None:
+def fit_faults(state: State, wanted: State) -> str:
     faults = {
         "lacks": [key for key in wanted if key not in state],
         "has no place for": [key for key in state if key not in wanted],
@@ -135,8 +139,7 @@ def _check_fit(path: Path, state: State, wanted: State) -> None:
             key for key in wanted if state.get(key, wanted[key]).shape != wanted[key].shape
         ],
     }
-    if found := "; ".join(f"it {fault} {_some(keys)}" for fault, keys in faults.items() if keys):
-        raise TsslError(f"{path} does not fit timm's model: {found}. Give a whole ViT or Swin checkpoint")
+    return "; ".join(f"it {fault} {_some(keys)}" for fault, keys in faults.items() if keys)
 
 
 def foreign_model(path: Path, part: str = "", config: dict[str, Any] | None = None) -> Any:
@@ -166,6 +169,7 @@ def foreign_model(path: Path, part: str = "", config: dict[str, Any] | None = No
         "input_size": (3, arguments["img_size"], arguments["img_size"]),
     }
     model = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=preprocessing, **arguments)
-    _check_fit(path, state, model.state_dict())
+    if faults := fit_faults(state, model.state_dict()):
+        raise TsslError(f"{path} does not fit timm's model: {faults}. Give a whole ViT or Swin checkpoint")
     model.load_state_dict(state)
     return model

@@ -16,16 +16,21 @@ from tssl.hardware import core_count, torch_threads
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
+def whole_groups(count: int, group: int) -> int:
+    """`count`, rounded up to a multiple of `group`."""
+    return -(-count // group) * group
+
+
 class Engine(ABC):
     """Runs an encoder. On a CPU, one single-threaded worker per core beats one batch on all cores."""
 
     name: str
 
-    def __init__(self, precision: str, device: torch.device) -> None:
-        self.precision = precision
-        self.device = device
+    def __init__(self, precision: str, device: torch.device, together: int) -> None:
+        """`together`: how many consecutive crops may not be parted, such as those of a video model's clip."""
+        self.precision, self.device, self.together = precision, device, together
         self.workers = {"cpu": core_count(), "cuda": 3}.get(device.type, 1)
-        self.batch_crops = 8 if device.type == "cpu" else 256
+        self.batch_crops = whole_groups(8 if device.type == "cpu" else 256, together)
         self._worker = threading.local()
 
     @abstractmethod
@@ -60,7 +65,7 @@ class Engine(ABC):
     def embed_all(self, crops: Tensor) -> np.ndarray:
         """`embed`, shared among the workers."""
         with self.pool() as pool:
-            shares = crops.chunk(self.workers)
+            shares = crops.split(whole_groups(-(-len(crops) // self.workers), self.together))
             return np.concatenate(list(pool.map(lambda share: self.embed(share.to(self.device)), shares)))
 
     def __str__(self) -> str:
@@ -73,7 +78,7 @@ class TorchEngine(Engine):
     name = "PyTorch"
 
     def __init__(self, encoder: nn.Module, precision: str, device: torch.device) -> None:
-        super().__init__(precision, device)
+        super().__init__(precision, device, getattr(encoder, "frames", 1))
         as_loaded = precision == "fp32" and device.type == "cpu"
         self.encoder = encoder if as_loaded else copy.deepcopy(encoder).to(device, _DTYPES[precision])
         if device.type == "cuda":

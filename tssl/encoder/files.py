@@ -6,6 +6,7 @@ import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read once, when huggingface_hub is imported
 
@@ -15,6 +16,7 @@ from tssl.errors import TsslError, first_line
 from tssl.progress import Progress
 
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
+VIDEO_MODEL = "video"  # the folder of one, inside that of its image stream
 _HUB_ID = re.compile(r"(hf[-_]hub:)?(?P<id>(?P<owner>\w[\w.-]*)/[\w.-]+)")
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".tar", ".bin", ".safetensors")
 
@@ -53,6 +55,12 @@ def local_files(name: str) -> EncoderFiles | None:
     if not ((path / WEIGHTS).is_file() and (path / CONFIG).is_file()):
         raise TsslError(f"the encoder folder {path} needs timm's {CONFIG} and {WEIGHTS}; add them")
     return EncoderFiles(str(path), path / WEIGHTS, path / CONFIG)
+
+
+def video_model(name: str) -> dict[str, Any] | None:
+    """The "backbone", "frames" and "fps" of a video model, if `name` is the folder of one."""
+    config = read_json(path) if os.path.isfile(path := Path(name, CONFIG)) else None
+    return config.get("video") if name and isinstance(config, dict) else None
 
 
 def _from_hub(repository: str, file: str, progress: Progress) -> Path:

@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 
 DEFAULT_ENCODER = "vit_small_patch16_224.dino"
+# Each video backbone, and the encoder that it starts from unless one is named.
+BACKBONE_ENCODERS = {"timesformer": DEFAULT_ENCODER, "swin": "swin_tiny_patch4_window7_224.ms_in1k"}
+
+
+def clip_pooling(frames: int) -> str:
+    return f"{frames}-frame"
 
 
 @dataclass(frozen=True)
@@ -10,10 +16,15 @@ class EncoderInfo:
     name: str  # a timm name, a Hugging Face id, or an absolute path
     weights: str  # a digest of the weights file
     dim: int
-    pooling: str  # "cls" or "pooled"
+    pooling: str  # "cls" or "pooled"; for a video model, its `clip_pooling`
     image_size: int
     crop_fraction: float
     crop_mode: str
     interpolation: str
     mean: list[float]
     std: list[float]
+
+    @property
+    def frames(self) -> int:
+        """How many consecutive frames the encoder reads together."""
+        return int(self.pooling.removesuffix("-frame")) if self.pooling.endswith("-frame") else 1

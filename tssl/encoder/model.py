@@ -1,8 +1,11 @@
 """Loading a timm model as a function from uint8 crops to frame tokens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from tssl.encoder.files import EncoderFiles, find_files  # isort: skip  (it silences the hub before timm)
+from tssl.encoder.files import EncoderFiles, find_files, video_model  # isort: skip  (it silences the hub)
 
 import timm
 import torch
@@ -53,6 +56,10 @@ class FrameEncoder(nn.Module):
         self.register_buffer("std", 255 * torch.tensor(info.std).view(3, 1, 1))
 
     @property
+    def frames(self) -> int:
+        return self.info.frames
+
+    @property
     def splits(self) -> bool:
         """Whether `first_blocks` and `last_blocks` work."""
         return self.info.pooling == "cls" and _has_plain_last_block(self.model)
@@ -80,47 +87,53 @@ class FrameEncoder(nn.Module):
         # A model that was made for average pooling keeps its last norm after the pooling.
         return self.model.fc_norm(x[:, 0]) if hasattr(self.model, "fc_norm") else x[:, 0]
 
+    def save(self, folder: Path) -> None:
+        """As timm's two files."""
+        size = self.info.image_size
+        timm.models.save_for_hf(
+            self.model, str(folder), safe_serialization=True, data_config={"input_size": (3, size, size)}
+        )
+
+
+def from_folder(folder: Path, pretrained: bool) -> Any:
+    return timm.create_model(f"local-dir:{folder}", pretrained=pretrained)
+
 
 def _create(files: EncoderFiles) -> Any:
     if files.timm_name:
         overlay = {"file": str(files.weights), "custom_load": False}
         model: Any = timm.create_model(files.name, pretrained=True, pretrained_cfg_overlay=overlay)
     elif files.config and "architecture" in read_json(files.config):
-        model = timm.create_model(f"local-dir:{files.config.parent}", pretrained=True)
+        model = from_folder(files.config.parent, pretrained=True)
     else:
         return foreign_model(files.weights, files.part, read_json(files.config) if files.config else None)
     model.reset_classifier(0)  # only now: asked to drop it while loading, timm loads non-strictly
     return model
 
 
-def load_encoder(name: str, image_size: int | None = None, progress: Progress = SILENT) -> FrameEncoder:
-    """A frozen encoder from a timm name, a Hugging Face id, a model's folder, or a checkpoint.
-
-    An `image_size` of 0 is the weights' own, even for DINOv2.
-    """
-    files = find_files(name, progress)
+@contextmanager
+def loading(name: str) -> Iterator[None]:
     try:
-        model = _create(files)
-        config = timm.data.resolve_model_data_config(model)
-        size = image_size or config["input_size"][-1]
-        if (
-            size == _DINOV2_SIZE
-            and image_size is None
-            and not files.weights.with_name("encoder.json").exists()
-        ):
-            size = 224  # a seventh of the cost, and the size of DINOv2's own evaluations
-        if size != config["input_size"][-1] and hasattr(model, "set_input_size"):
-            model.set_input_size(img_size=(size, size))
-        model.eval().requires_grad_(False)
-        pooling = "cls" if getattr(model, "cls_token", None) is not None else "pooled"
-        probe = torch.zeros(1, 3, size, size)
-        dim = (model.forward_features(probe) if pooling == "cls" else model(probe)).shape[-1]
+        yield
     except TsslError:
         raise
     except Exception as error:  # timm reports a file that does not fit in many ways
         raise TsslError(
             f"cannot load the encoder {name} ({first_line(error)}); check its files and the image size"
         ) from None
+
+
+def describe(files: EncoderFiles, model: Any, image_size: int | None) -> FrameEncoder:
+    config = timm.data.resolve_model_data_config(model)
+    size = image_size or config["input_size"][-1]
+    if size == _DINOV2_SIZE and image_size is None and not files.weights.with_name("encoder.json").exists():
+        size = 224  # a seventh of the cost, and the size of DINOv2's own evaluations
+    if size != config["input_size"][-1] and hasattr(model, "set_input_size"):
+        model.set_input_size(img_size=(size, size))
+    model.eval().requires_grad_(False)
+    pooling = "cls" if getattr(model, "cls_token", None) is not None else "pooled"
+    probe = torch.zeros(1, 3, size, size)
+    dim = (model.forward_features(probe) if pooling == "cls" else model(probe)).shape[-1]
     info = EncoderInfo(
         name=files.name,
         weights=files.digest(),
@@ -134,3 +147,17 @@ def load_encoder(name: str, image_size: int | None = None, progress: Progress = 
         std=list(config["std"]),
     )
     return FrameEncoder(model, info).eval()
+
+
+def load_encoder(name: str, image_size: int | None = None, progress: Progress = SILENT) -> FrameEncoder:
+    """A frozen encoder from a timm name, a Hugging Face id, a model's folder, or a checkpoint.
+
+    An `image_size` of 0 is the weights' own, even for DINOv2.
+    """
+    files = find_files(name, progress)
+    with loading(name):
+        if video_model(name):
+            raise TsslError(
+                f"{name} is a video model, and this needs an image encoder; give its image stream"
+            )
+        return describe(files, _create(files), image_size)

@@ -18,7 +18,7 @@ import openvino as ov
 import torch
 from torch import Tensor, nn
 
-from tssl.encoder.engine import Engine
+from tssl.encoder.engine import Engine, whole_groups
 from tssl.errors import TsslError, first_line
 from tssl.hardware import has_bf16, has_int8
 
@@ -38,9 +38,8 @@ def _attempt(action: str) -> Iterator[None]:
 def convert(encoder: nn.Module, size: int | tuple[int, int]) -> ov.Model:
     """The encoder as a graph for a fixed, small batch, whose activations stay in the core's cache."""
     height, width = (size, size) if isinstance(size, int) else size
-    example = torch.zeros(
-        min(4, max(1, _BATCH_PIXELS // (height * width))), height, width, 3, dtype=torch.uint8
-    )
+    batch = whole_groups(min(4, max(1, _BATCH_PIXELS // (height * width))), getattr(encoder, "frames", 1))
+    example = torch.zeros(batch, height, width, 3, dtype=torch.uint8)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for a CUDA compiler
     with _attempt("convert"), warnings.catch_warnings(action="ignore"), torch.no_grad():
         traced = torch.jit.trace(encoder, example, check_trace=False)
@@ -64,7 +63,8 @@ def _kept_exact(graph: ov.Model) -> list[str]:
     return [
         op.get_friendly_name()
         for op, shape in zip(layers, shapes, strict=True)
-        if op is layers[0] or (len(shape) == 3 and shape[1] == 1)
+        if op is layers[0]
+        or (op.get_type_name() == "MatMul" and len(shape) > 2 and shape[len(shape) - 2] == 1)
     ]
 
 
@@ -108,7 +108,7 @@ class OpenVinoEngine(Engine):
     name = "OpenVINO"
 
     def __init__(self, graph: ov.Model, precision: str) -> None:
-        super().__init__(precision, torch.device("cpu"))
+        super().__init__(precision, torch.device("cpu"), graph.input().shape[0])
         self.graph = graph
         half = precision != "fp32" and has_bf16(self.device)  # in int8, for what lies between the layers
         self._compiled = ov.Core().compile_model(

@@ -31,7 +31,7 @@ class PatchEncoder(nn.Module):
         model: Any = self.encoder.model
         if not hasattr(model, "forward_intermediates"):
             raise TsslError(f"{encoder.info.name} gives no patch tokens; use a ViT, a Swin or a ResNet")
-        if hasattr(model, "set_input_size"):
+        if hasattr(model, "set_input_size") and {height, width} != {encoder.info.image_size}:
             model.set_input_size(img_size=(height, width))
         if encoder.splits and model.pos_embed is not None:
             grids = encoder.model.patch_embed.grid_size, model.patch_embed.grid_size

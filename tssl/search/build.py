@@ -5,7 +5,6 @@ The manifest names the folders in use. New ones are filled beside them, so the o
 
 import re
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +17,7 @@ import numpy as np
 
 from tssl.artefact import (
     PathLike,
+    SaveTimer,
     claim_folder,
     fingerprint,
     new_folder,
@@ -126,12 +126,12 @@ class LayerBuilder:
             layer = Layer.fit(first, self.head, self.key, self.window, self.rows, self.exact)
             self._add(layer, [video for group, _ in sample for video in group], first)
             del sample, first
-        save_at = time.monotonic() + SAVE_SECONDS
+        timer = SaveTimer(SAVE_SECONDS)
         for group, blocks in stream:
             self._add(layer, group, blocks)
-            if (started := time.monotonic()) > save_at:
-                save(layer)
-                save_at = time.monotonic() + max(SAVE_SECONDS, 10 * (time.monotonic() - started))
+            if timer.due():
+                with timer.saving():
+                    save(layer)
         return layer
 
 

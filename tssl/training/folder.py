@@ -13,6 +13,8 @@ from tssl.artefact import claim_folder, differences, existing_manifest, write_ma
 from tssl.errors import TsslError
 from tssl.training.loop import CHECKPOINT, METRICS
 
+FIRST_PHASE = "image_stream"  # a folder with the checkpoint and metrics of a run that comes before
+
 Status = Literal["new", "unfinished", "finished", "replaced", "outdated"]
 
 
@@ -33,7 +35,7 @@ def status_of(
     stored = existing_manifest(out, kind)
     if stored is None:
         return "new"
-    if not stored["weights"] and not (out / CHECKPOINT).exists():
+    if not stored["weights"] and not any((at / CHECKPOINT).exists() for at in (out, out / FIRST_PHASE)):
         return "replaced"  # there is nothing to lose
     if conflict(stored, decides, out, overwrite):
         return "replaced"
@@ -53,7 +55,8 @@ def begin(out: Path, kind: str, manifest: Mapping[str, Any], status: Status) -> 
         if status in ("replaced", "outdated"):
             for name in (CHECKPOINT, METRICS):
                 (out / name).unlink(missing_ok=True)
-            shutil.rmtree(out / "tensorboard", ignore_errors=True)
+            for name in ("tensorboard", FIRST_PHASE):
+                shutil.rmtree(out / name, ignore_errors=True)
             write_manifest(out, kind, **manifest)
 
     ranks.on_first(write)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tssl import ranks
-from tssl.artefact import new_file, write_file
+from tssl.artefact import SaveTimer, new_file, write_file
 from tssl.errors import TsslError
 from tssl.hardware import has_bf16
 from tssl.optimisation import Optimisation
@@ -46,6 +45,9 @@ class Schedule:
     # With this, the starting weights compete too, and training ends once a measured "cosine" is lower.
     min_cosine: float | None = None
     not_worse: str | None = None  # a figure in which the best weights may not be worse than the starting ones
+    clip_norm: float | None = None  # of all gradients together
+    saves_end: bool = False  # the last step leaves a checkpoint too
+    title: str = "Training"
 
     @classmethod
     def of(cls, settings: Optimisation, epoch_clips: int, **options: Any) -> "Schedule":
@@ -126,7 +128,7 @@ class Stepper:
     """Takes steps with AdamW, which without decay is the paper's Adam. Biases and norms never decay."""
 
     def __init__(self, task: Task, schedule: Schedule, device: torch.device) -> None:
-        self.settings, self.device = schedule.settings, device
+        self.settings, self.device, self.clip_norm = schedule.settings, device, schedule.clip_norm
         groups: dict[tuple[bool, bool], list[Tensor]] = {}
         for name, parameter in task.model.to(device).train().named_parameters():
             if parameter.requires_grad:
@@ -158,6 +160,8 @@ class Stepper:
                     loss = self.objective(batch) / accumulate
                 loss.backward()
             losses.append(loss.detach())
+        if self.clip_norm:
+            nn.utils.clip_grad_norm_(self.objective.parameters(), self.clip_norm, foreach=True)
         for group in self.optimiser.param_groups:
             group["lr"] = learning_rate * group["share"]
         self.optimiser.step()
@@ -214,30 +218,33 @@ def train(
                 for name, value in state.history[-1].get(side, {}).items():
                     board.add_scalar(f"{name}/{side}", value, state.step)
 
-    def save() -> float:
-        """Returns when to save next. A large model waits longer, so that saving takes a tenth at most."""
-        started, optimiser = time.monotonic(), take_step.optimiser.state_dict()
+    def save() -> None:
+        saved = {
+            "model": _changing(model),
+            "optimiser": take_step.optimiser.state_dict(),
+            "state": vars(state),
+        }
         with new_file(checkpoint) as path, path.open("wb") as file:
-            torch.save({"model": _changing(model), "optimiser": optimiser, "state": vars(state)}, file)
-        return time.monotonic() + max(CHECKPOINT_SECONDS, 10 * (time.monotonic() - started - 1))
+            torch.save(saved, file)
 
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             if not state.history and (schedule.min_cosine is not None or not schedule.steps):
                 record()
-            progress.start("Training", "steps", schedule.steps, state.step)
-            save_at, total = time.monotonic() + CHECKPOINT_SECONDS, torch.zeros((), device=device)
+            progress.start(schedule.title, "steps", schedule.steps, state.step)
+            timer, total = SaveTimer(CHECKPOINT_SECONDS), torch.zeros((), device=device)
             while state.step < schedule.steps and not state.strayed:
                 total += take_step(state.step, _learning_rate(schedule, state))
                 state.step += 1
                 measures = state.step % schedule.measure_every == 0 or state.step == schedule.steps
-                saves = writes and time.monotonic() > save_at
+                saves = writes and (timer.due() or (schedule.saves_end and state.step == schedule.steps))
                 if measures or saves:  # not every step: it would stall a GPU
                     _check_finite(total, model, state.step, checkpoint)
                 if measures:
                     record()
                 if saves:
-                    save_at = save()
+                    with timer.saving():
+                        save()
                 progress.update(state.step, schedule.steps)
     finally:
         progress.finish()

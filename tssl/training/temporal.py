@@ -108,6 +108,8 @@ def train_head(
 
     With `follow_data`, a head that differs only in its videos is replaced without `overwrite`.
     """
+    if cache.spec.encoder.frames > 1:
+        raise TsslError(f"{cache.path} holds a video model's features; evaluate or index it without a head")
     videos = hold_out(rows, asked.holdout)
     settings, where = derive(asked, cache, videos["train"]), ranks.join(device)
     code = {"model": code_name(model), "loss": code_name(loss)}

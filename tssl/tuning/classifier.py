@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from tssl import ranks
 from tssl.artefact import PathLike, read_manifest
+from tssl.backbones.loading import load_model
 from tssl.cache.spec import CacheSpec
-from tssl.encoder.model import FrameEncoder, load_encoder
+from tssl.encoder.model import FrameEncoder
 from tssl.errors import TsslError
 from tssl.hardware import pick_device
 from tssl.models.features import readout_frames
@@ -34,12 +35,15 @@ _VIDEOS_AT_ONCE = 4
 
 
 class ClipClassifier(nn.Module):
-    """A linear layer on the mean token and the head's output, each standardised."""
+    """A linear layer on the mean token and the head's output, each standardised.
+
+    A video backbone has no head: its mean token is its clip's feature.
+    """
 
     def __init__(
         self,
         encoder: FrameEncoder,
-        head: TemporalModel,
+        head: TemporalModel | None,
         classes: int,
         settings: FinetuneSettings,
         device: torch.device,
@@ -47,22 +51,20 @@ class ClipClassifier(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = TrainableEncoder(encoder, settings, device, crops)
-        self.frames, self.window = CLIP_FRAMES, head.settings.window or CLIP_FRAMES
-        with torch.no_grad():
-            blocks = [
-                head.cpu().eval().read_out(torch.zeros(2, CLIP_FRAMES, encoder.info.dim), b)
-                for b in head.blocks
-            ]
-        width = encoder.info.dim + sum(block.shape[1] for block in blocks)
+        self.frames, self.blocks = (CLIP_FRAMES, head.blocks) if head else (encoder.frames, ())
+        width, probe = encoder.info.dim, torch.zeros(2, CLIP_FRAMES, encoder.info.dim)
+        if head:
+            with torch.no_grad():
+                width += sum(head.cpu().eval().read_out(probe, block).shape[1] for block in head.blocks)
         linear = nn.Linear(width, classes)
         nn.init.zeros_(linear.weight)  # so that no random gradient reaches the pretrained weights
         classify = nn.Sequential(nn.BatchNorm1d(width, affine=False), nn.Dropout(settings.dropout), linear)
-        self.top: Any = nn.ModuleDict({"head": head, "classify": classify}).to(device)
+        self.top: Any = nn.ModuleDict(({"head": head} if head else {}) | {"classify": classify}).to(device)
 
     def forward(self, own: Tensor, videos: int) -> Tensor:
         """[video, clip, class] logits, from this rank's `encoder.frozen_part`."""
         clips = self.encoder(own, videos).flatten(0, 1)
-        blocks = [clips.mean(1), *(self.top.head.read_out(clips, block) for block in self.top.head.blocks)]
+        blocks = [clips.mean(1), *(self.top.head.read_out(clips, block) for block in self.blocks)]
         return self.top.classify(torch.cat([b.float() for b in blocks], 1)).float().unflatten(0, (videos, -1))
 
 
@@ -74,6 +76,8 @@ class Classifier:
     settings: FinetuneSettings
     labels: list[str]
     multi_label: bool
+    rate: float  # frames a second, as in training
+    window: int  # how many of those a clip is spread over
 
     @classmethod
     def load(cls, path: PathLike, device: str = "auto") -> "Classifier":
@@ -85,13 +89,14 @@ class Classifier:
             CacheSpec.from_json(stored["spec"]),
             tuning_settings(FinetuneSettings, "default", stored["asked"]),
         )
-        encoder = load_encoder(str(path), spec.encoder.image_size)
+        encoder = load_model(str(path), spec.encoder.image_size)
         if encoder.info.weights != stored["encoder_weights"]:
             raise TsslError(f"the encoder in {path} is damaged; restore it, or train with --overwrite")
         with seeded(0):
-            head = TemporalModel(encoder.info.dim, temporal_settings(**stored["head"]))
+            head = stored["head"] and TemporalModel(encoder.info.dim, temporal_settings(**stored["head"]))
             model = ClipClassifier(encoder, head, len(stored["labels"]), settings, pick_device(device), 10**4)
         model.top.load_state_dict(read_weights(path / WEIGHTS, stored["weights"]))
+        sampling = stored["head"] or stored["clips"]
         return cls(
             path,
             model.eval(),
@@ -99,6 +104,8 @@ class Classifier:
             settings,
             stored["labels"],
             stored["multi_label"],
+            sampling["rate"],
+            sampling["window"],
         )
 
     def _crops(self, frames: Tensor, key: str) -> Tensor:
@@ -116,7 +123,7 @@ class Classifier:
             for start in range(0, len(videos), size):
                 some = videos[start : start + size]
                 clips = self.settings.test_clips, model.frames
-                frames = [readout_frames(length, model.window, *clips) for length in collection.lengths[some]]
+                frames = [readout_frames(length, self.window, *clips) for length in collection.lengths[some]]
                 yield Draw(f"test/{start}", some, np.stack(frames))
 
         planned, device = list(draws()), model.encoder.device
@@ -138,7 +145,7 @@ class Classifier:
     def predict(self, videos: PathLike, progress: Progress = SILENT) -> "Predictions":
         """Classify a video, a folder of them, or a list."""
         collection = Collection.of(find_videos(videos), self.spec, None, progress)
-        collection.rate = self.model.top.head.settings.rate
+        collection.rate = self.rate
         chances = self.chances(collection, np.arange(len(collection.sources)), progress)
         ranked = {v: {self.labels[c]: float(row[c]) for c in np.argsort(-row)} for v, row in chances.items()}
         return Predictions(ranked, collection.skipped)

@@ -1,6 +1,5 @@
 """The videos of a run that trains on pixels: which of them decode, how long they are, and their frames."""
 
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tssl import ranks
-from tssl.artefact import read_json, write_json
+from tssl.artefact import SaveTimer, read_json, write_json
 from tssl.cache.frames import shrunk_frames_at
 from tssl.cache.spec import CacheSpec
 from tssl.cache.timeline import TOLERANCE
@@ -36,11 +35,17 @@ class Collection:
     surveys: list[Survey]
     progress: Progress
     skipped: dict[str, str] = field(default_factory=dict)  # video id to cause
+    unit: str = "videos"  # or "images", which are videos of one frame
     rate: float | None = None  # of a trained head's clock; None: the median of these videos'
 
     @classmethod
     def of(
-        cls, sources: Sequence[Source], spec: CacheSpec, folder: Path | None, progress: Progress
+        cls,
+        sources: Sequence[Source],
+        spec: CacheSpec,
+        folder: Path | None,
+        progress: Progress,
+        unit: str = "videos",
     ) -> "Collection":
         """Decode each video once, and leave out those that fail. `folder` remembers them for a rerun."""
         stored = read_json(folder / SURVEYS) if folder and (folder / SURVEYS).exists() else {}
@@ -59,21 +64,21 @@ class Collection:
                 sound = {video: vars(known) for video, known in found.items() if not isinstance(known, str)}
                 write_json(folder / SURVEYS, stored | sound, indent=None)
 
-        own, mine, save_at = sources[ranks.rank() :: ranks.count()], {}, time.monotonic() + PART_SECONDS
-        progress.start("Checking", "videos", len(own))
+        own, mine, timer = sources[ranks.rank() :: ranks.count()], {}, SaveTimer(PART_SECONDS)
+        progress.start("Checking", unit, len(own))
         pool = ThreadPoolExecutor(core_count())
         try:
             for video, result in pool.map(look, own):
                 mine[video] = result
                 progress.update(len(mine), len(own))
-                if time.monotonic() > save_at:
-                    remember(mine)
-                    save_at = time.monotonic() + PART_SECONDS
+                if timer.due():
+                    with timer.saving():
+                        remember(mine)
         finally:
             pool.shutdown(cancel_futures=True)
             progress.finish()
         found = {video: result for share in ranks.collect(mine) for video, result in share.items()}
-        made = cls(spec, [], [], progress)
+        made = cls(spec, [], [], progress, unit=unit)
         for source in sources:
             if isinstance(result := found[source.id], str):
                 made.skip(source, result)

@@ -1,6 +1,5 @@
 """`tssl finetune`: train encoder and head with labels, and test on several clips and crops (Table 10)."""
 
-import copy
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,24 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tssl import ranks
-from tssl.artefact import PathLike, read_json, read_manifest, write_json, write_manifest
+from tssl.artefact import PathLike, read_json, write_json, write_manifest
 from tssl.datasets.labels import label_matrix
 from tssl.datasets.table import Row, match_rows
 from tssl.errors import TsslError
 from tssl.evaluation.metrics import mean_average_precision, top_hits
 from tssl.models.head import Head, write_weights
-from tssl.models.temporal import TemporalModel
 from tssl.pretext import samplers
-from tssl.pretext.batches import derive_for
-from tssl.pretext.settings import temporal_settings
 from tssl.progress import SILENT, Progress
 from tssl.training.folder import begin, status_of
 from tssl.training.loop import CHECKPOINT, Schedule, seeded, train
 from tssl.tuning.classifier import WEIGHTS, Classifier, ClipClassifier
 from tssl.tuning.collection import Collection
 from tssl.tuning.loader import Draw, Loader, augmenter
-from tssl.tuning.session import TOKEN_OPTIONS, Start, data_fingerprint, divide, sources_of
-from tssl.tuning.settings import FinetuneSettings, tuning_settings
+from tssl.tuning.origin import starting_model, starting_point
+from tssl.tuning.session import data_fingerprint, divide, sources_of
 from tssl.tuning.tasks import PixelTask
 from tssl.tuning.trainable import write_encoder
 from tssl.video.sources import find_videos
@@ -72,22 +68,6 @@ def _scores(chances: np.ndarray, truth: np.ndarray, multi_label: bool) -> dict[s
     return {f"top{k}": 100 * float(top_hits(chances, truth, k).mean()) for k in (1, 5)}
 
 
-def _starting_head(head: PathLike | Head | None, options: dict[str, Any]) -> Head | None:
-    """The head to start from. Its sampling fills in what `options` leave out."""
-    if head is None and options.get("encoder") and Path(options["encoder"], "encoder.json").is_file():
-        joint = read_manifest(Path(options["encoder"]), "encoder")["method"] == "joint"
-        head = options["encoder"] if joint else None
-    if head is None:
-        return None
-    head = Head.load(head)
-    if head.manifest["model"]:
-        raise TsslError(f"{head.path} has your own model, which a classifier cannot store; use a plain head")
-    beside = (head.path / "encoder.json").is_file()  # after joint training, wherever the folder has moved
-    tokens = head.manifest["tokens"] | {"encoder": head.path if beside else head.manifest["encoder"]}
-    options |= {name: tokens[name] for name in TOKEN_OPTIONS if options.get(name) is None}
-    return head
-
-
 def _splits(rows: list[Row], table: PathLike) -> dict[str, list[Row]]:
     splits = {name: [row for row in rows if row.split == name] for name in ("train", "val", "test")}
     if len(splits["train"]) < 2:
@@ -103,6 +83,7 @@ def finetune(
     out: PathLike,
     *,
     head: PathLike | Head | None = None,
+    backbone: str | None = None,
     preset: str = "default",
     overwrite: bool = False,
     tensorboard: bool = False,
@@ -113,19 +94,15 @@ def finetune(
     """Train a classifier on a table's train rows into `out`, and score its test rows (or else its val rows).
 
     `options` are `encoder`, `image_size`, `frame_step`, `fps` and the fields of `FinetuneSettings`. A `head`
-    brings its own encoder and sampling; without one, a new head of the preset is trained.
+    brings its own encoder and sampling; without one, a new head of the preset is trained. A video model as
+    the encoder needs no head, and `backbone` ("swin" or "timesformer") inflates an image encoder to one.
     """
-    settings = tuning_settings(
-        FinetuneSettings, preset, {k: v for k, v in options.items() if k not in TOKEN_OPTIONS}
-    )
     out, sources = Path(out), find_videos(videos)
     rows = match_rows(dataset, [source.id for source in sources], progress)
     _splits(rows, dataset)
     labels, truth, multi_label = label_matrix(rows, dataset)
-    pretrained = _starting_head(head, options)
-    start, where = Start.load(options, out, progress), ranks.join(device)
-    if pretrained:
-        pretrained.check_fits(start.spec, start.spec.encoder.name)
+    start, pretrained, settings = starting_point(head, backbone, preset, options, out, progress)
+    where = ranks.join(device)
     about = {
         "start": start.spec.token_space(),
         "from_head": pretrained.manifest["weights"] if pretrained else preset,
@@ -154,19 +131,15 @@ def finetune(
         sides = divide(splits["train"], collection, 0 if validates else settings.holdout)
         sides |= {"unseen": places["val"]} if validates else {}
         with seeded(settings.seed):
-            derived = derive_for(
-                temporal_settings(preset), collection.fps, collection.lengths[sides["train"]]
-            )
-            temporal = (
-                copy.deepcopy(pretrained.model)
-                if pretrained
-                else TemporalModel(start.spec.encoder.dim, derived)
+            temporal, described = starting_model(
+                start, pretrained, preset, settings, collection, sides["train"]
             )
             crops = settings.total_steps(len(sides["train"])) * settings.batch * samplers.CLIP_FRAMES
             model = ClipClassifier(start.encoder, temporal, len(labels), settings, where, crops)
+        window = (described["head"] or described["clips"])["window"]
         crop = augmenter(start.spec.encoder.image_size, Augmentation(frame_crop=False), settings.flip)
         with Loader(collection, crop, where) as loader:
-            task = LabelTask(truth, multi_label, model, loader, sides, settings, model.window)
+            task = LabelTask(truth, multi_label, model, loader, sides, settings, window)
             schedule = Schedule.of(settings, task.epoch_clips, encoder_rate=settings.encoder_rate)
             _, kept = train(task, schedule, out, where, progress, tensorboard)
 
@@ -175,8 +148,9 @@ def finetune(
                 "encoder_weights": write_encoder(out, start.encoder),
                 "weights": write_weights(out / WEIGHTS, model.top),
             }
-            described = {"spec": asdict(start.spec), "head": asdict(temporal.settings), "kept": kept}
-            write_manifest(out, "classifier", **stored | described | weights)
+            write_manifest(
+                out, "classifier", **stored | described | weights, spec=asdict(start.spec), kept=kept
+            )
             (out / CHECKPOINT).unlink(missing_ok=True)
 
         ranks.on_first(finish)

@@ -37,11 +37,14 @@ class Draw:
         )
 
 
-def augmenter(size: int, augmentation: Augmentation, flip: bool = True) -> Cropper:
-    """Eq. 6, by the code that makes a cache's views."""
+def augmenter(size: int, augmentation: Augmentation, flip: bool = True, colour: bool = True) -> Cropper:
+    """Eq. 6, by the code that makes a cache's views. Without `colour`, nothing is erased either."""
 
     def crop(frames: Tensor, key: str) -> Tensor:
         plan = plan_view(augmentation, 0, key, 1, 0, len(frames))
+        if not colour:
+            same = np.tile(np.eye(4, 3, dtype=np.float32), (len(frames), 1, 1))
+            plan = replace(plan, colours=same, erased=0 * plan.erased)
         return render.augmented_view(frames, replace(plan, flips=plan.flips & flip), size)
 
     return crop
@@ -71,7 +74,7 @@ class Loader:
     """Each rank loads its own rows of a draw. Use it in a `with` block."""
 
     def __init__(self, collection: Collection, crop: Cropper, device: torch.device) -> None:
-        self.collection, self.crop = collection, crop
+        self.collection, self.crop, self.device = collection, crop, device
         self.waited = 0.0  # seconds
         # A CPU needs most of its cores to train; a GPU needs them all to decode for it.
         self._pool = ThreadPoolExecutor(max(2, core_count() // 4) if device.type == "cpu" else core_count())

@@ -1,7 +1,7 @@
 """What every trainer on pixels does before its first step."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 
 from tssl.artefact import PathLike, fingerprint
+from tssl.backbones.base import VideoBackbone
+from tssl.backbones.loading import backbone_for
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.datasets.folds import hold_out
 from tssl.datasets.table import Row, train_rows
+from tssl.encoder.info import BACKBONE_ENCODERS
 from tssl.encoder.model import FrameEncoder, load_encoder
-from tssl.errors import SettingError, TsslError
+from tssl.errors import SettingError, TsslError, check_choice
 from tssl.optimisation import Optimisation
+from tssl.pretext.batches import default_window
 from tssl.progress import Progress
 from tssl.tuning.collection import Collection
 from tssl.video.sources import Source, find_videos
@@ -31,14 +35,36 @@ class Start:
     spec: CacheSpec
 
     @classmethod
-    def load(cls, options: dict[str, Any], out: Path, progress: Progress) -> "Start":
-        """Takes `TOKEN_OPTIONS` out of `options`."""
+    def load(
+        cls,
+        options: dict[str, Any],
+        out: Path,
+        progress: Progress,
+        backbone: str | None = None,
+        load: Callable[..., FrameEncoder] = load_encoder,
+    ) -> "Start":
+        """Takes `TOKEN_OPTIONS` out of `options`. A `backbone` has its own default encoder."""
         given = {name: value for name in TOKEN_OPTIONS if (value := options.pop(name, None)) is not None}
+        if backbone is not None:
+            check_choice("backbone", backbone, tuple(BACKBONE_ENCODERS))
+            given.setdefault("encoder", BACKBONE_ENCODERS[backbone])
         settings = ExtractSettings(**{k: os.fspath(v) if k == "encoder" else v for k, v in given.items()})
         if os.path.realpath(settings.encoder) == os.path.realpath(out):
             raise SettingError(f"{out} is both the starting encoder and the output; choose a new folder")
-        encoder = load_encoder(settings.encoder, settings.image_size, progress)
+        encoder = load(settings.encoder, settings.image_size, progress)
+        if backbone is not None and (kind := backbone_for(encoder).kind) != backbone:
+            raise SettingError(
+                f"{settings.encoder} makes a {kind}, not a {backbone}; leave the backbone or the encoder out"
+            )
         return cls(encoder, CacheSpec(settings, encoder.info))
+
+
+def clip_window(backbone: VideoBackbone, asked: int | None, fps: float) -> int:
+    """The kept frames that a clip is spread over, at the backbone's pace unless asked. It notes that pace."""
+    pace = backbone.fps or backbone.usual_frames * fps / default_window(fps)
+    window = asked or max(backbone.frames, round(backbone.frames * fps / pace))
+    backbone.fps = round(backbone.frames * fps / window, 3)
+    return window
 
 
 def pretraining_videos(
@@ -83,7 +109,9 @@ def divide(rows: list[Row], collection: Collection, share: float) -> dict[str, n
         if row.video in places
     ]
     if len(rows) < 2:
-        raise TsslError(f"training on pixels needs 2 videos that decode, and there are {len(rows)}; add more")
+        raise TsslError(
+            f"training on pixels needs 2 {collection.unit} that decode, and there are {len(rows)}; add more"
+        )
     sides = hold_out(rows, max(share, 1 / (len(rows) // 2)) if share and len(rows) >= 6 else share)
     if min(map(len, sides.values())) < 2:  # one video has no negatives
         sides = hold_out(rows, 0)

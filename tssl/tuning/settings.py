@@ -84,12 +84,15 @@ class FinetuneSettings(EncoderTraining):
     flip: bool = True
     test_clips: int = 3
     test_crops: int = 3
+    frames: int | None = None  # of a video backbone's clip; None: its own number
+    window: int | None = None  # the frames that they are spread over
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("dropout", "smoothing"):
             check_range(name, getattr(self, name), 0, 0.95)
         check_range("test_clips", self.test_clips, 1, 100)
+        check_range("window", 1 if self.window is None else self.window, 1)
         check_choice("test_crops", self.test_crops, (1, 3))
 
 
@@ -108,3 +111,30 @@ def tuning_settings(kind: Any, preset: str, changes: dict[str, Any]) -> Any:
     """An instance of `kind`, one of the classes here."""
     check_choice("preset", preset, tuple(PRESETS))
     return replace(kind(**_PAPER_PRESETS[kind] if preset == "paper" else {}), **convert_fields(kind, changes))
+
+
+# BEVT's Appendices D and E. They leave open TimeSformer's batch, and Swin's clips at test.
+_BACKBONE_PAPER: dict[str, dict[str, Any]] = {
+    "swin": {"frames": 32, "epochs": 60, "batch": 64, "test_clips": 4},
+    "timesformer": {"frames": 8, "epochs": 30, "batch": 64, "test_clips": 1},
+}
+FINETUNE_PRESETS = (*PRESETS, "paper-ssv2")
+
+
+def finetune_settings(preset: str, backbone: str | None, changes: dict[str, Any]) -> FinetuneSettings:
+    """`backbone` is None for an image encoder with a head."""
+    check_choice("preset", preset, FINETUNE_PRESETS)
+    values: dict[str, Any] = {}
+    if backbone and preset != "default":
+        values = _BACKBONE_PAPER[backbone] | {
+            "learning_rate": 5e-4,
+            "encoder_rate": 0.1,
+            "weight_decay": 0.05,
+        }
+    if preset == "paper-ssv2":  # some of its classes differ in left and right alone
+        values |= {"flip": False} | ({"epochs": 15} if backbone == "timesformer" else {})
+    values |= convert_fields(FinetuneSettings, changes)
+    settings = tuning_settings(FinetuneSettings, preset.removesuffix("-ssv2"), values)
+    if not backbone and (settings.frames, settings.window) != (None, None):
+        raise SettingError("frames and window are for a video backbone; leave them out, or choose a backbone")
+    return settings

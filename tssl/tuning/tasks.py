@@ -19,11 +19,11 @@ _MEASURED_VIDEOS = 32
 
 
 class PixelTask(ABC):
-    """`model` has an `encoder` with `frozen_part`. Sides are "train" and "unseen": places of videos."""
+    """Sides are "train" and "unseen": places of videos."""
 
     def __init__(self, model: Any, loader: Loader, sides: dict[str, np.ndarray], settings: Any, window: int):
         self.model, self.loader, self.settings, self.window = model, loader, settings, window
-        self.device, self.lengths = model.encoder.device, loader.collection.lengths
+        self.device, self.lengths, self.sides = loader.device, loader.collection.lengths, sides
         train = sides["train"]
         self.epoch_clips = samplers.epoch_clips(self.lengths[train], window)
         self._order = epoch_order(train, self.lengths[train], window, settings.batch, settings.seed)
@@ -32,13 +32,17 @@ class PixelTask(ABC):
             rng = np.random.default_rng(0)
             crops, draw = loader.crops(self.draw(side, rng.permutation(videos)[:_MEASURED_VIDEOS], rng))
             with autocast(self.device, settings):
-                self._fixed[side] = model.encoder.frozen_part(crops), draw
+                self._fixed[side] = self.inputs(crops, draw), draw
+
+    def inputs(self, crops: Tensor, draw: Draw) -> Any:
+        """The part of the work that training does not change."""
+        return self.model.encoder.frozen_part(crops)
 
     @abstractmethod
     def draw(self, key: str, videos: np.ndarray, rng: np.random.Generator) -> Draw: ...
 
     @abstractmethod
-    def terms(self, inputs: Tensor, draw: Draw) -> dict[str, Any]:
+    def terms(self, inputs: Any, draw: Draw) -> dict[str, Any]:
         """The "loss", and in evaluation mode the other figures that are worth watching."""
 
     def _numbered(self, batch: int) -> Draw:
@@ -47,7 +51,7 @@ class PixelTask(ABC):
 
     def loss(self, batch: int) -> Tensor:
         crops, draw = self.loader.crops(self._numbered(batch), self._numbered(batch + 1))
-        return self.terms(self.model.encoder.frozen_part(crops), draw)["loss"]
+        return self.terms(self.inputs(crops, draw), draw)["loss"]
 
     def measure(self) -> dict[str, dict[str, float]]:
         with autocast(self.device, self.settings):

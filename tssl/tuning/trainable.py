@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -13,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tssl import ranks
 from tssl.artefact import file_digest, publish
 from tssl.encoder.choice import float_engine
-from tssl.encoder.engine import Engine
+from tssl.encoder.engine import Engine, whole_groups
 from tssl.encoder.files import CONFIG, WEIGHTS
 from tssl.encoder.model import FrameEncoder
 from tssl.errors import SettingError
@@ -36,10 +35,15 @@ def unfreeze(model: nn.Module, blocks: int | None) -> int:
     return frozen
 
 
-def in_chunks(function: Any, rows: Tensor, checkpointing: bool, crops_a_row: int = 1) -> Tensor:
-    """`function(rows)`. With checkpointing, only one chunk's activations are alive at a time."""
+def in_chunks(
+    function: Any, rows: Tensor, checkpointing: bool, crops_a_row: int = 1, together: int = 1
+) -> Tensor:
+    """`function(rows)`. With checkpointing, only one chunk's activations are alive at a time.
+
+    No chunk parts a group of `together` rows.
+    """
     size = _CPU_CHUNK if rows.is_cpu else _GPU_CHUNK if checkpointing else len(rows) * crops_a_row
-    chunks = rows.split(max(1, size // crops_a_row))
+    chunks = rows.split(whole_groups(max(1, size // crops_a_row), together))
     if checkpointing and torch.is_grad_enabled():
         return torch.cat([checkpoint(function, chunk, use_reentrant=False) for chunk in chunks])
     return torch.cat([function(chunk) for chunk in chunks])
@@ -48,7 +52,7 @@ def in_chunks(function: Any, rows: Tensor, checkpointing: bool, crops_a_row: int
 class _Trunk(nn.Module):
     def __init__(self, encoder: FrameEncoder, blocks: int) -> None:
         super().__init__()
-        self.encoder, self.blocks = encoder, blocks
+        self.encoder, self.blocks, self.frames = encoder, blocks, encoder.frames
 
     def forward(self, crops: Tensor) -> Tensor:
         return self.encoder.first_blocks(crops, self.blocks)
@@ -58,9 +62,9 @@ class TrainableEncoder(nn.Module):
     """It stays in evaluation mode, so that BatchNorm keeps its statistics and no path is dropped."""
 
     def __init__(self, encoder: FrameEncoder, settings: EncoderTraining, device: torch.device, crops: int):
-        """`crops`: about how many it will see. On a CPU, a ViT's frozen blocks run in OpenVINO."""
+        """`crops`: about how many it will see. On a CPU, frozen blocks run in OpenVINO."""
         super().__init__()
-        self.device, self.checkpointing = device, settings.checkpointing
+        self.device, self.checkpointing, self.frames = device, settings.checkpointing, encoder.frames
         frozen = unfreeze(encoder.model, settings.blocks)
         self.frame_encoder, self.split = encoder.to(device), frozen if encoder.splits else 0
         self._engine: Engine | None = None
@@ -79,7 +83,7 @@ class TrainableEncoder(nn.Module):
         if self._engine:
             rows = torch.from_numpy(self._engine.embed_all(rows))
         elif self.split:
-            rows = in_chunks(_Trunk(self.frame_encoder, self.split), rows, True)
+            rows = in_chunks(_Trunk(self.frame_encoder, self.split), rows, True, together=self.frames)
         return rows.unflatten(0, crops.shape[:3])
 
     def _rest(self, rows: Tensor) -> Tensor:
@@ -87,17 +91,14 @@ class TrainableEncoder(nn.Module):
 
     def forward(self, own: Tensor, videos: int) -> Tensor:
         """The [video, clip, frame, dim] tokens of a whole batch, from this rank's `frozen_part`."""
-        tokens = in_chunks(self._rest, own.flatten(0, 2), self.checkpointing).float()
+        tokens = in_chunks(self._rest, own.flatten(0, 2), self.checkpointing, together=self.frames).float()
         return ranks.gather(tokens.unflatten(0, own.shape[:3]), videos)
 
 
 def write_encoder(folder: Path, encoder: FrameEncoder) -> str:
-    """Store timm's two files in a folder, and return the digest of the weights."""
-    size = encoder.info.image_size
+    """Store its two files in a folder, and return the digest of the weights."""
     with tempfile.TemporaryDirectory(".tmp", ".", folder) as temporary:
-        timm.models.save_for_hf(
-            encoder.model, temporary, safe_serialization=True, data_config={"input_size": (3, size, size)}
-        )
+        encoder.save(Path(temporary))
         for name in (CONFIG, WEIGHTS):
             publish(Path(temporary, name), folder / name)
     return file_digest(folder / WEIGHTS)

@@ -37,6 +37,10 @@ def resize_for_crop(frames: Tensor, size: int, crop_fraction: float, keep_aspect
     return frames if shape == (height, width) else _resize(frames, *shape, mode)
 
 
+def squares(crops: Tensor, size: int) -> Tensor:
+    return resize_for_crop(crops, size, 1.0, False, "bicubic")
+
+
 def batch_of(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None]
 

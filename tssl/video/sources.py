@@ -1,5 +1,6 @@
 """From what the user names (a folder, a file, a list) to videos with ids."""
 
+import glob
 import hashlib
 import os
 import re
@@ -107,3 +108,13 @@ def find_videos(videos: PathLike) -> list[Source]:
         )
     prefix = os.path.join(root, "")
     return [Source(str(file).removeprefix(prefix), file) for file in dict.fromkeys(found)]
+
+
+def find_images(folder: PathLike) -> list[Source]:
+    """Every image under a folder, each as a video of one frame."""
+    root = Path(os.path.abspath(folder))
+    found = [Path(name) for name in sorted(glob.iglob("**", root_dir=root, recursive=True))]
+    images = [Source(name.as_posix(), root / name) for name in found if is_image(root / name)]
+    if not images:
+        raise TsslError(f"{folder} is no folder of images; expected files such as .jpg or .png in it")
+    return images

@@ -1,0 +1,1 @@
+"""Video transformers that are inflated from image encoders: Video Swin and TimeSformer."""

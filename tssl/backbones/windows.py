@@ -1,0 +1,53 @@
+"""torchvision's shifted-window attention without its masks.
+
+A shifted window that wraps round an edge falls into boxes that may not attend to each other. Here each box is
+a smaller window of its own, which gives the same result and leaves out the pairs that a mask would discard.
+"""
+
+from collections import defaultdict
+from functools import lru_cache
+from itertools import pairwise, product
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchvision.models.video.swin_transformer import ShiftedWindowAttention3d
+
+Sides = tuple[int, ...]  # time, height, width
+
+
+@lru_cache(64)
+def _boxes(size: Sides, window: Sides, shift: Sides) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each shape of box: the [box, patch] numbers of its patches, and their places in a full window."""
+    spans = [
+        pairwise(sorted({0, length, *range(offset if length > side else 0, length, side)}))
+        for length, side, offset in zip(size, window, shift, strict=True)
+    ]
+    numbers, places = (np.arange(np.prod(sides)).reshape(sides) for sides in (size, window))
+    by_shape = defaultdict(list)
+    for box in product(*spans):
+        patches = numbers[tuple(slice(*span) for span in box)]
+        by_shape[patches.shape].append(patches.ravel())
+    return [(np.stack(boxes), places[tuple(map(slice, shape))].ravel()) for shape, boxes in by_shape.items()]
+
+
+class WindowAttention(ShiftedWindowAttention3d):
+    def forward(self, x: Tensor) -> Tensor:
+        """On [clip, time, height, width, dim]."""
+        kinds = _boxes(tuple(map(int, x.shape[1:4])), tuple(self.window_size), tuple(self.shift_size))
+        order = np.concatenate([boxes.ravel() for boxes, _ in kinds])
+        there, back = (torch.from_numpy(index).to(x.device) for index in (order, order.argsort()))
+        qkv, mixed = self.qkv(x.flatten(1, 3).index_select(1, there)), []
+        for part, (boxes, places) in zip(qkv.split([b.size for b, _ in kinds], 1), kinds, strict=True):
+            inside = torch.from_numpy(places).to(x.device)
+            pairs = self.relative_position_index[inside][:, inside]
+            bias = self.relative_position_bias_table.T.index_select(1, pairs.flatten()).view(
+                1, -1, *pairs.shape
+            )
+            q, k, v = part.reshape(-1, len(places), 3, self.num_heads, x.shape[-1] // self.num_heads).permute(
+                2, 0, 3, 1, 4
+            )
+            found = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype))
+            mixed.append(found.transpose(1, 2).reshape(-1, boxes.size, x.shape[-1]))
+        return self.proj(torch.cat(mixed, 1).index_select(1, back)).view(x.shape)

@@ -1,0 +1,69 @@
+"""The default tokenizer: k-means over a frozen encoder's patch tokens, fitted on the user's frames."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tssl import ranks
+from tssl.encoder.choice import float_engine
+from tssl.encoder.model import FrameEncoder
+from tssl.encoder.patches import PatchEncoder
+from tssl.errors import TsslError
+from tssl.video import render
+
+VOCABULARY = 1024
+PATCHES_A_TOKEN = 96  # that k-means sees
+_COARSEST = 16  # pixels a patch
+
+
+class Codebook(nn.Module):
+    """[crop, size, size, 3] uint8 to [crop, grid, grid]: the nearest centroid to each patch, by cosine."""
+
+    mean: Tensor
+    centroids: Tensor
+
+    def __init__(self, encoder: FrameEncoder, grid: int, vocabulary: int) -> None:
+        """It reads the last layer that is as fine as the grid, or as a ViT's patches."""
+        super().__init__()
+        layers: Any = getattr(encoder.model, "feature_info", None)
+        if not layers:
+            raise TsslError(f"{encoder.info.name} gives no patch tokens; use a ViT, a Swin or a ResNet")
+        strides = [layers[number]["reduction"] for number in range(len(layers))]
+        limit = max(min(strides), min(_COARSEST, encoder.info.image_size // grid))
+        layer = max(number for number, stride in enumerate(strides) if stride <= limit)
+        self.size, self.vocabulary, self.grid = grid * strides[layer], vocabulary, grid
+        self.patches = PatchEncoder(encoder, self.size, self.size, layer + 1)
+        self.register_buffer("mean", torch.zeros(layers[layer]["num_chs"]))
+        self.register_buffer("centroids", torch.zeros(vocabulary, len(self.mean)))
+
+    @property
+    def crops_to_fit(self) -> int:
+        return -(-PATCHES_A_TOKEN * self.vocabulary // self.grid**2)
+
+    def fit(
+        self, batches: Iterable[Tensor], precision: str, device: torch.device, seed: int
+    ) -> dict[str, Tensor]:
+        """The mean and the centroids, from each rank's batches of crops. Every rank gets the same."""
+        import faiss
+
+        engine = float_engine(self.patches, self.size, precision, device, self.crops_to_fit)
+        own = [engine.embed_all(render.squares(crops, self.size)) for crops in batches]
+        rows = np.concatenate([part for share in ranks.collect(own) for part in share]).reshape(
+            -1, len(self.mean)
+        )
+        mean = rows.mean(0)
+        rows -= mean
+        faiss.normalize_L2(rows)
+        kmeans = faiss.Kmeans(len(mean), self.vocabulary, niter=15, spherical=True, seed=seed % 2**31)
+        if not ranks.rank():
+            kmeans.train(rows)
+        return {
+            "mean": torch.from_numpy(mean),
+            "centroids": torch.from_numpy(ranks.collect(kmeans.centroids)[0]),
+        }
+
+    def forward(self, crops: Tensor) -> Tensor:
+        return ((self.patches(crops) - self.mean) @ self.centroids.T).argmax(-1)

@@ -1,0 +1,97 @@
+"""The tokenizer of a run: checked before anything is written, and fitted once the videos are known."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from tssl import ranks
+from tssl.artefact import PathLike, file_digest, write_file
+from tssl.backbones.base import VideoBackbone
+from tssl.bevt import codebook, dalle
+from tssl.bevt.codebook import Codebook
+from tssl.bevt.settings import MaskedSettings
+from tssl.bevt.tokenizer import Tokenizer, own_tokenizer
+from tssl.encoder.choice import half_precision
+from tssl.encoder.model import load_encoder
+from tssl.errors import SettingError, TsslError
+from tssl.progress import Progress
+from tssl.tuning.loader import Draw, Loader
+
+CODEBOOK = "codebook.safetensors"
+_VIDEOS_AT_ONCE = 32
+
+
+def choose_tokenizer(
+    given: PathLike | nn.Module | None,
+    backbone: VideoBackbone,
+    settings: MaskedSettings,
+    device: torch.device,
+    progress: Progress,
+) -> tuple[Tokenizer, str]:
+    """The tokenizer, and what identifies it. A codebook has yet to be fitted."""
+    precision, grid = half_precision(device) if settings.mixed_precision else "fp32", backbone.grid
+    if given is None:
+        name = settings.codebook_encoder
+        encoder = load_encoder(name, None, progress) if name else backbone.image_encoder()
+        book = Codebook(encoder, grid, settings.vocabulary or codebook.VOCABULARY)
+        return Tokenizer(
+            book, book.size, book.vocabulary, device, precision
+        ), f"k-means {encoder.info.weights}"
+    if settings.codebook_encoder:
+        raise SettingError("codebook_encoder is for the k-means tokenizer; leave it or the tokenizer out")
+    if isinstance(given, nn.Module):
+        return own_tokenizer(given, settings.vocabulary, backbone.info.image_size, grid, device)
+    vae = dalle.DalleTokens(Path(given))
+    if settings.vocabulary not in (None, vae.vocabulary):
+        raise SettingError(
+            f"{given} has {vae.vocabulary} tokens, not {settings.vocabulary}; leave vocabulary out"
+        )
+    precision = precision if device.type == "cpu" else "fp32"  # on CUDA its layers choose fp16 themselves
+    tokenizer = Tokenizer(vae, dalle.STRIDE * grid, vae.vocabulary, device, precision)
+    return tokenizer, f"DALL-E {file_digest(Path(given))}"
+
+
+def _sample(
+    loader: Loader, videos: np.ndarray, count: int, seed: int, progress: Progress
+) -> Iterator[Tensor]:
+    """This rank's share of about `count` crops, from as many of the videos as may be."""
+    rng = np.random.default_rng(seed)
+    videos = rng.permutation(videos)[:count]
+    each = -(-count // len(videos))
+    frames = rng.integers(loader.collection.lengths[videos, None, None], size=(len(videos), each, 1))
+    groups = np.array_split(np.arange(len(videos)), max(1, len(videos) // _VIDEOS_AT_ONCE))
+    draws = [Draw(f"codebook/{seed}/{rows[0]}", videos[rows], frames[rows]) for rows in groups]
+    progress.start("Fitting the codebook", "videos", len(videos))
+    try:
+        for rows, draw, following in zip(groups, draws, [*draws[1:], None], strict=True):
+            yield loader.crops(draw, following)[0].flatten(0, 2)
+            progress.update(int(rows[-1]) + 1, len(videos))
+    finally:
+        progress.finish()
+
+
+def fit_codebook(
+    tokenizer: Tokenizer,
+    loader: Loader,
+    videos: np.ndarray,
+    seed: int,
+    path: Path,
+    resumes: bool,
+    progress: Progress,
+) -> None:
+    """Fit a k-means tokenizer on these videos and store it; a run that `resumes` reads it instead."""
+    book = tokenizer.module
+    if not isinstance(book, Codebook):
+        return
+    if not resumes:
+        batches = _sample(loader, videos, book.crops_to_fit, seed, progress)
+        fitted = book.fit(batches, tokenizer.precision, tokenizer.device, seed)
+        ranks.on_first(lambda: write_file(path, safetensors.torch.save(fitted)))
+    try:
+        book.load_state_dict(book.state_dict() | safetensors.torch.load_file(path))
+    except (OSError, RuntimeError, safetensors.SafetensorError):
+        raise TsslError(f"{path} is missing or damaged; restore it, or train into a new folder") from None

@@ -1,0 +1,107 @@
+"""BEVT's objective: L_image + lambda x L_video, each a cross-entropy over the tokens at masked positions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tssl import ranks
+from tssl.bevt.masks import nearest_visible, tube_mask
+from tssl.bevt.tokenizer import Tokenizer
+from tssl.pretext import samplers
+from tssl.tuning.loader import Draw
+from tssl.tuning.tasks import PixelTask
+from tssl.tuning.trainable import in_chunks
+
+
+def masked_tokens(tokens: Tensor, mask: Tensor) -> Tensor:
+    """Of [clip, frame, row, column] tokens, the [masked position, frame of its patch] to predict."""
+    return tokens.unflatten(1, (mask.shape[1], -1)).permute(0, 1, 3, 4, 2)[mask]
+
+
+class StreamTask(PixelTask):
+    """One stream. That of the images has clips of one frame, and takes several from a video if it must."""
+
+    def __init__(self, tokenizer: Tokenizer, frames: int, *arguments: Any) -> None:
+        self.tokenizer, self.frames = tokenizer, frames
+        super().__init__(*arguments)
+
+    def draw(self, key: str, videos: np.ndarray, rng: np.random.Generator) -> Draw:
+        backbone, count = self.model.encoder, max(1, min(self.settings.batch // len(videos), 8))
+        times, lengths = -(-self.frames // backbone.tubelet), self.lengths[videos].repeat(count)
+        clips = samplers.window_clips(rng, lengths, self.window, self.frames)
+        masks = np.stack([tube_mask(rng, times, backbone.grid, self.settings.mask_share) for _ in clips])
+        clips, masks = (rows.reshape(len(videos), count, *rows.shape[1:]) for rows in (clips, masks))
+        return Draw(key, videos, clips, {"mask": masks})
+
+    def inputs(self, crops: Tensor, draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
+        """This rank's clips, masks and tokens. In training, frames with nothing masked get no tokens."""
+        clips = crops.flatten(0, 1)
+        mask = torch.from_numpy(draw.targets["mask"][ranks.own_rows(len(draw.videos))]).flatten(0, 1)
+        needed = mask.any((2, 3)).repeat_interleave(self.frames // mask.shape[1], 1) | (
+            draw.key in self.sides
+        )
+        tokens = torch.zeros(*clips.shape[:2], *mask.shape[2:], dtype=torch.long)
+        with torch.autocast(self.device.type, enabled=False):
+            tokens[needed] = self.tokenizer(clips[needed])
+        return clips.to(self.device), mask.to(self.device), tokens.to(self.device)
+
+    def terms(self, inputs: tuple[Tensor, Tensor, Tensor], draw: Draw) -> dict[str, Any]:
+        clips, masks, tokens = inputs
+
+        def sums(rows: Tensor) -> Tensor:
+            """[clip, 3]: its summed loss, right guesses, and masked tokens."""
+            mask = masks[rows]
+            logits, truth = self.model(clips[rows], mask).float(), masked_tokens(tokens[rows], mask)
+            loss = F.cross_entropy(logits.flatten(0, 1), truth.flatten(), reduction="none").view_as(truth)
+            right = torch.zeros_like(loss) if self.model.training else logits.argmax(-1) == truth
+            each = torch.stack([loss, right, torch.ones_like(loss)], -1).sum(1)
+            return each.new_zeros(len(rows), 3).index_add(0, mask.nonzero()[:, 0], each)
+
+        rows = torch.arange(len(clips), device=self.device)
+        own = in_chunks(sums, rows, self.settings.checkpointing, self.frames)
+        loss, right, count = self._whole(own, draw).sum(0)
+        if self.model.training:
+            return {"loss": loss / count}
+        return {"loss": loss / count, "accuracy": 100 * right / count} | self._baselines(tokens, draw)
+
+    def _whole(self, own: Tensor, draw: Draw) -> Tensor:
+        """A row for each clip of the whole batch."""
+        return ranks.gather(own.unflatten(0, (-1, draw.frames.shape[1])), len(draw.videos)).flatten(0, 1)
+
+    def _baselines(self, own: Tensor, draw: Draw) -> dict[str, float]:
+        """The accuracy of guessing the commonest of these very tokens, and of copying the nearest one."""
+        tokens, masks = self._whole(own, draw).cpu().numpy(), np.concatenate(draw.targets["mask"])
+        masks = masks.repeat(self.frames // masks.shape[1], 1)
+        copied = np.stack(list(map(nearest_visible, tokens, masks)))
+        return {
+            "commonest": 100 * np.bincount(tokens[masks]).max() / masks.sum(),
+            "nearest": 100 * (copied == tokens)[masks].mean(),
+        }
+
+
+@dataclass
+class TwoStreams:
+    model: Any
+    image: StreamTask
+    video: StreamTask
+    video_weight: float
+    first_batch: int  # of the images, so that they go on where the image stream alone ended
+
+    def loss(self, batch: int) -> Tensor:
+        loss = self.image.loss(self.first_batch + batch)
+        return loss + self.video_weight * self.video.loss(batch) if self.video_weight else loss
+
+    def measure(self) -> dict[str, dict[str, float]]:
+        images, lines = self.image.measure(), {}
+        for side, video in self.video.measure().items():
+            streams = {"image": images.get(side, images["train"]), "video": video}
+            lines[side] = {"loss": streams["image"]["loss"] + self.video_weight * video["loss"]} | {
+                f"{stream}_{name}": value
+                for stream, figures in streams.items()
+                for name, value in figures.items()
+            }
+        return lines
