@@ -72,7 +72,7 @@ def plain_loop(sources: list[Source], batch: int, frames: int, blocks: int | Non
         crops = torch.cat([clips(sources[n]) for n in rng.choice(len(sources), batch, replace=False)])
         tokens = encoder(crops.to(device)).unflatten(0, (batch, -1, frames))
         first, second = project(tokens[:, :2].flatten(0, 2)).unflatten(0, (batch, 2, frames)).unbind(1)
-        loss = losses.cross_clip_loss(first, second, 0.1) + losses.within_clip_loss(first, second, 0.1)
+        loss = 0.1 * losses.cross_clip_loss(first, second, 0.1) + losses.within_clip_loss(first, second, 0.1)
         if joint:
             targets = torch.randint(2, (batch, 8), device=device)
             loss = loss + head(tokens[:, 0], targets, tokens[:, 2], targets[:, 1:])

@@ -128,13 +128,13 @@ def test_clip_features_are_cached_scored_and_searched(tmp_path, trained, clips):
     assert cosines(index.embed(video), index.vector("rise/rise_00.mp4")) > 0.999
 
 
-def test_openvino_keeps_a_clip_s_frames_together(trained):
+def test_the_fast_engine_gives_pytorch_s_clip_features(trained):
     from tssl.encoder.choice import float_engine
 
     model = load_model(str(trained.video))
     crops = torch.randint(256, (12, 32, 32, 3), dtype=torch.uint8)
     engine = float_engine(model, 32, "fp32", torch.device("cpu"), 10**4)
-    assert engine.name == "OpenVINO"
+    assert engine.name == "OpenVINO" or model.kind == "swin"  # one this small may be miscompiled
     np.testing.assert_allclose(engine.embed_all(crops), model(crops), atol=1e-4)
 
 

@@ -53,7 +53,7 @@ class TokenMaker:
         from tssl.tuning.settings import FrameSettings
 
         options = {name: getattr(wanted, name) for name in _SAMPLING}
-        options["steps"] = steps
+        options |= asdict(FrameSettings(steps=steps))
         folder = self._folder(options, train)
         train_encoder(
             FrameSettings,

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tssl.backbones.attention import attend
 from tssl.backbones.base import MAX_FRAMES, VideoBackbone
 from tssl.encoder.model import FrameEncoder
 from tssl.errors import SettingError
@@ -31,7 +32,7 @@ class _TimeAttention(nn.Module):
         attn, out = self.attn, self.out
         qkv = attn.qkv(self.norm(x)).unflatten(-1, (3, attn.num_heads, -1))
         q, k, v = (part.flatten(2, 3).transpose(1, 2) for part in qkv.unbind(3))  # patches count as heads
-        mixed = F.scaled_dot_product_attention(attn.q_norm(q), attn.k_norm(k), v)
+        mixed = attend(attn.q_norm(q), attn.k_norm(k), v)
         # Two linear layers in a row are one, and the product of their weights costs next to nothing.
         bias = out.bias if attn.proj.bias is None else out(attn.proj.bias)
         return F.linear(

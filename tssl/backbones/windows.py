@@ -10,9 +10,10 @@ from itertools import pairwise, product
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models.video.swin_transformer import ShiftedWindowAttention3d
+
+from tssl.backbones.attention import attend
 
 Sides = tuple[int, ...]  # time, height, width
 
@@ -48,6 +49,6 @@ class WindowAttention(ShiftedWindowAttention3d):
             q, k, v = part.reshape(-1, len(places), 3, self.num_heads, x.shape[-1] // self.num_heads).permute(
                 2, 0, 3, 1, 4
             )
-            found = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype))
+            found = attend(q, k, v, bias)
             mixed.append(found.transpose(1, 2).reshape(-1, boxes.size, x.shape[-1]))
         return self.proj(torch.cat(mixed, 1).index_select(1, back)).view(x.shape)

@@ -37,7 +37,7 @@ from tssl.tuning.session import (
     pretraining_videos,
     sources_of,
 )
-from tssl.tuning.trainable import write_encoder
+from tssl.tuning.trainable import unfuse_attention, write_encoder
 from tssl.video.sources import Source, find_images
 from tssl.video.views import Augmentation
 
@@ -66,7 +66,7 @@ def _schedule(settings: MaskedSettings, epoch_clips: int, **options: Any) -> Sch
     made = Schedule.of(
         settings, epoch_clips, encoder_rate=settings.encoder_rate, clip_norm=settings.clip_norm
     )
-    return replace(made, warmup=round(_WARM_UP * made.steps), **options)
+    return replace(made, warmup=round(_WARM_UP * made.steps), measure_every=2 * made.measure_every, **options)
 
 
 @contextmanager
@@ -86,6 +86,7 @@ def make_streams(
     tokenizer = replace(tokenizer, crops=steps * settings.batch * backbone.frames)
     with seeded(settings.seed):
         model = MaskedModel(backbone, tokenizer.vocabulary, settings.blocks).to(device)
+    unfuse_attention(model, device)
     crop = augmenter(backbone.info.image_size, Augmentation(frame_crop=False), colour=False)
     with Loader(clips, crop, device) as clip_loader, Loader(stills, crop, device) as image_loader:
         fit_codebook(tokenizer, clip_loader, sides["train"], settings.seed, codebook, resumes, clips.progress)

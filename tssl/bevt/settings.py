@@ -15,8 +15,8 @@ MAX_VOCABULARY = 2**16
 class MaskedSettings(EncoderTraining):
     """`steps`, `epochs` and `batch` count the joint phase and its clips."""
 
-    epochs: int = 2
-    step_range: tuple[int, ...] = (200, 2000)
+    epochs: int = 1
+    step_range: tuple[int, ...] = (150, 2000)
     batch: int = 4
     encoder_rate: float = 0.1
     blocks: int | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -74,6 +75,15 @@ def half_precision(device: torch.device) -> str:
     return "fp16" if device.type == "cuda" else "bf16"
 
 
+def _agrees(engine: Engine, encoder: nn.Module, size: int | tuple[int, int]) -> bool:
+    """Whether most of a converted model's outputs are PyTorch's. OpenVINO miscompiles some small Swins."""
+    shape = engine.together, *((size, size) if isinstance(size, int) else size), 3
+    crops = torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+    expected = TorchEngine(encoder, "fp32", engine.device).embed(crops)
+    tolerance = (3e-4 if engine.precision == "fp32" else 0.2) * expected.std()
+    return bool(np.median(np.abs(engine.embed(crops) - expected)) <= tolerance)
+
+
 def float_engine(
     encoder: nn.Module, size: int | tuple[int, int], precision: str, device: torch.device, crops: int
 ) -> Engine:
@@ -82,10 +92,11 @@ def float_engine(
     if device.type == "cpu" and (precision == "bf16" or crops >= MIN_CROPS_TO_CONVERT):
         from tssl.encoder import openvino_engine
 
-        try:
-            return openvino_engine.OpenVinoEngine(openvino_engine.convert(encoder, size), precision)
-        except TsslError:
-            precision = "fp32"
+        with suppress(TsslError):
+            engine = openvino_engine.OpenVinoEngine(openvino_engine.convert(encoder, size), precision)
+            if _agrees(engine, encoder, size):
+                return engine
+        precision = "fp32"
     return TorchEngine(encoder, precision, device)
 
 

@@ -15,12 +15,14 @@ from tssl.training.loop import CHECKPOINT, METRICS
 
 FIRST_PHASE = "image_stream"  # a folder with the checkpoint and metrics of a run that comes before
 
+_UNRECORDED = {"cross_weight": 1.0}  # what a manifest without this setting was trained with
+
 Status = Literal["new", "unfinished", "finished", "replaced", "outdated"]
 
 
 def conflict(stored: Mapping[str, Any], decides: Mapping[str, Any], out: Path, overwrite: bool) -> bool:
     """Whether a stored run had other settings, which is an error without `overwrite`."""
-    found = differences({**stored, **stored["asked"]}, decides)
+    found = differences({**_UNRECORDED, **stored, **stored["asked"]}, decides)
     if found and not overwrite:
         raise TsslError(
             f"{out} was trained with {found}; choose a new folder, or replace it with --overwrite"

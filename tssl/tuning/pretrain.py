@@ -99,11 +99,13 @@ def train_encoder(
     progress: Progress = SILENT,
     **options: Any,
 ) -> TrainedEncoder:
-    """With `keep_finished`, a finished encoder stays although its videos have changed."""
+    """With `keep_finished`, a finished encoder stays although its videos or our defaults have changed."""
     settings = tuning_settings(kind, preset, {k: v for k, v in options.items() if k not in TOKEN_OPTIONS})
     start, where, rows = Start.load(options, out, progress), ranks.join(device), enough_rows(rows, settings)
     about = {"method": "joint" if kind is JointSettings else "frames", "start": start.spec.token_space()}
     data, decides = data_fingerprint(rows, sources), about | asdict(settings)
+    if keep_finished:  # its caller chooses only the preset, which `epochs` tells, and the steps
+        decides = about | {"epochs": settings.epochs, "steps": settings.steps}
     status = status_of(out, "encoder", decides, data, overwrite, keep_finished)
     if status == "finished" or (status == "outdated" and read_manifest(out, "encoder")["weights"]):
         progress.note(f"{out} is already trained.")

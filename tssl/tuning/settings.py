@@ -31,6 +31,7 @@ class FrameSettings(EncoderTraining):
     frames: int = 4  # of each clip
     window: int | None = None  # the frames that they are spread over
     temperature: float = 0.1
+    cross_weight: float = 0.1  # of Eq. 2, beside Eq. 4's 1: it also pushes apart videos of one kind
     min_cosine: float = 0.9  # training ends before unseen tokens are less like the starting encoder's
 
     def __post_init__(self) -> None:
@@ -38,6 +39,7 @@ class FrameSettings(EncoderTraining):
         check_choice("frames", self.frames, (2, 4, 8))
         check_range("window", 1 if self.window is None else self.window, 1)
         check_range("temperature", self.temperature, 1e-3, 100)
+        check_range("cross_weight", self.cross_weight, 0)
         check_range("min_cosine", self.min_cosine, -1, 1)
 
 
@@ -99,7 +101,7 @@ class FinetuneSettings(EncoderTraining):
 # Appendix C.2. A batch of 128 videos is thousands of crops, which fit only with checkpointing.
 _PAPER: dict[str, Any] = {field.name: getattr(PRESETS["paper"], field.name) for field in fields(Optimisation)}
 _PAPER |= {"blocks": None, "encoder_rate": 1.0, "checkpointing": True}
-_PAPER_FRAMES = _PAPER | {"frames": 8, "window": 32, "min_cosine": -1.0}
+_PAPER_FRAMES = _PAPER | {"frames": 8, "window": 32, "cross_weight": 1.0, "min_cosine": -1.0}
 _PAPER_PRESETS = {
     FrameSettings: _PAPER_FRAMES,
     JointSettings: vars(PRESETS["paper"]) | _PAPER_FRAMES | {"contrast": 1.0, "temperature": 0.1},

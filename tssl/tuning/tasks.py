@@ -79,19 +79,19 @@ class FrameTask(PixelTask):
 
     def _contrast(self, views: Tensor) -> dict[str, Tensor]:
         arguments = views[:, 0], views[:, 1], self.settings.temperature
-        return {"cross": losses.cross_clip_loss(*arguments), "within": losses.within_clip_loss(*arguments)}
+        cross, within = losses.cross_clip_loss(*arguments), losses.within_clip_loss(*arguments)
+        return {"cross": cross, "within": within, "loss": self.settings.cross_weight * cross + within}
 
     def of_tokens(self, tokens: Tensor, draw: Draw) -> dict[str, Any]:
         views = tokens[:, :2]
-        terms = self._contrast(self.model.project(views.flatten(0, 2)).unflatten(0, views.shape[:3]))
-        return terms | {"loss": terms["cross"] + terms["within"]}
+        return self._contrast(self.model.project(views.flatten(0, 2)).unflatten(0, views.shape[:3]))
 
     def terms(self, inputs: Tensor, draw: Draw) -> dict[str, Any]:
         tokens = self.model.encoder(inputs, len(draw.videos))
         terms = self.of_tokens(tokens, draw)
         if not self.model.training:
             # The projection starts at random, so the loss would fall even if the encoder learned nothing.
-            terms["token_loss"] = sum(self._contrast(tokens).values())
+            terms["token_loss"] = self._contrast(tokens)["loss"]
             terms["cosine"] = F.cosine_similarity(tokens, self._start[draw.key], dim=-1).mean()
         return terms
 

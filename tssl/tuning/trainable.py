@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from timm.layers import Attention
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -33,6 +34,13 @@ def unfreeze(model: nn.Module, blocks: int | None) -> int:
         learns |= parameter is first
         parameter.requires_grad_(learns)
     return frozen
+
+
+def unfuse_attention(model: nn.Module, device: torch.device) -> None:
+    """On a CPU, timm's blocks that learn use plain products: PyTorch's fused kernel is slow there in bf16."""
+    for module in model.modules():
+        if device.type == "cpu" and isinstance(module, Attention) and module.qkv.weight.requires_grad:
+            module.fused_attn = False  # type: ignore[misc]
 
 
 def in_chunks(
@@ -66,6 +74,7 @@ class TrainableEncoder(nn.Module):
         super().__init__()
         self.device, self.checkpointing, self.frames = device, settings.checkpointing, encoder.frames
         frozen = unfreeze(encoder.model, settings.blocks)
+        unfuse_attention(encoder.model, device)
         self.frame_encoder, self.split = encoder.to(device), frozen if encoder.splits else 0
         self._engine: Engine | None = None
         if self.split and device.type == "cpu":
