@@ -1,17 +1,22 @@
 """What the benchmarks share: arguments, the hardware's name, and timing."""
 
 import argparse
+import re
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tssl import hardware
 
 ENCODER = "vit_small_patch16_224.dino"
+TSSL = Path(sys.executable).with_name("tssl")
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -52,6 +57,18 @@ def seconds(work: Callable[[], object], repeats: int = 1, warm: bool = False) ->
             torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
     return statistics.median(times)
+
+
+def cost(*arguments: Any) -> tuple[float, float]:
+    """The seconds and the peak MB of a tssl command."""
+    started, peak = time.perf_counter(), 0.0
+    child = subprocess.Popen([TSSL, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while child.poll() is None:  # the child's own peak: rusage would count this process's too
+        found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())
+        peak = int(found[1]) / 1024 if found else peak
+        time.sleep(0.02)
+    assert child.returncode == 0, arguments
+    return time.perf_counter() - started, peak
 
 
 def report(name: str, text: str) -> None:

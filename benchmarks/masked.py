@@ -62,7 +62,7 @@ def plain_loop(streams: TwoStreams, sources: list[Source], settings: MaskedSetti
         mask = torch.from_numpy(np.stack(masks)).to(device)
         hidden = F.interpolate(mask.float(), patches.shape[2:4])[..., None]
         maps = backbone.maps(patches * (1 - hidden) + stream.mask_token * hidden)
-        rows = stream.upsample(maps, torch.ones_like(mask)) if stream.upsample else maps[0]
+        rows = stream.rows(maps, torch.ones_like(mask))
         logits = stream.classify(rows).view(*mask.shape, frames // mask.shape[1], -1)
         with torch.no_grad():
             tokens = tokenizer(clips.flatten(0, 1)).view(*mask.shape[:2], -1, *mask.shape[2:]).movedim(2, -1)

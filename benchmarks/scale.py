@@ -7,8 +7,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
-import time
 from argparse import Namespace
 from functools import partial
 from itertools import count
@@ -17,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
-from harness import parser, report, run_parts, seconds
+from harness import TSSL, cost, parser, report, run_parts, seconds
 
 import tssl
 from tssl.cache.spec import CacheSpec, ExtractSettings
@@ -29,7 +27,6 @@ from tssl.training.loop import Schedule, Stepper
 from tssl.training.temporal import TemporalTask
 from tssl.video.sources import find_videos
 
-TSSL = Path(sys.executable).with_name("tssl")
 SPEC = CacheSpec(ExtractSettings(precision="fp32"), EncoderInfo("", "", 384, "cls", 224, 1, "", "", [], []))
 
 
@@ -134,17 +131,7 @@ def tenfold(arguments: Namespace, scratch: Path) -> None:
             "verify": [cache],
         }
         for name, rest in commands.items():
-            started = time.perf_counter()
-            child = subprocess.Popen(
-                [TSSL, name, *rest], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-            )
-            peak = 0
-            while child.poll() is None:  # the child's own peak: rusage would count this process's too
-                found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())
-                peak = int(found[1]) / 1024 if found else peak
-                time.sleep(0.02)
-            assert child.returncode == 0, name
-            results.setdefault(name, []).append((time.perf_counter() - started, peak))
+            results.setdefault(name, []).append(cost(name, *rest))
     for name, ((short, low), (long, high)) in results.items():
         report(name, f"{short:.1f} to {long:.1f} s: {long / short:.1f}x; {low:.0f} to {high:.0f} MB")
 

@@ -3,9 +3,6 @@
 python benchmarks/tuning.py OUT      (the folder of a finished `tssl run`, whose videos are still in place)
 """
 
-import resource
-import subprocess
-import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +13,7 @@ import numpy as np
 import timm
 import torch
 from extraction import opencv_images
-from harness import ENCODER, parser, report, run_parts, seconds
+from harness import ENCODER, cost, parser, report, run_parts, seconds
 from stage_two import PlainHead
 from torchvision import transforms
 
@@ -125,23 +122,24 @@ def cache_against_joint(arguments: Namespace, scratch: Path) -> None:
 
 
 def memory(arguments: Namespace, scratch: Path) -> None:
-    """peak GB of one joint step with the paper's preset and random weights, at batch --batch"""
-    videos = scratch / "videos.txt"
-    videos.write_text("\n".join(str(source.path) for source in some_videos(arguments)[: arguments.batch]))
-    for name in ("vit_base_patch16_224", "vit_large_patch16_224"):
-        timm.models.save_for_hf(
-            timm.create_model(name, num_classes=0), scratch / name, safe_serialization=True
-        )
-        command = [
-            Path(sys.executable).with_name("tssl"),
-            "pretrain-joint",
-            videos,
-            "--out",
-            scratch / f"{name}.out",
-        ]
-        options = ["--encoder", scratch / name, "--preset", "paper", "--steps", "1", "--set", "holdout=0"]
-        took = seconds(partial(subprocess.check_output, [*command, *options]))
-        report(name, f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6:.1f}, in {took:.0f} s")
+    """peak GB of two joint steps with the paper's preset and random weights
+
+    A ViT of one block shows what a batch of 128 adds, in far less time than a whole one.
+    """
+    cache, videos = tssl.FeatureCache.open(arguments.out / "cache"), scratch / "videos.txt"
+    for size, depth, batch in (
+        ("base", 1, 2),
+        ("base", 1, 128),
+        ("base", 12, arguments.batch),
+        ("large", 24, arguments.batch),
+    ):
+        name = f"{size}, depth {depth}, batch {batch}"
+        videos.write_text("\n".join(str(cache.source(video)) for video in cache.video_ids[:batch]))
+        model = timm.create_model(f"vit_{size}_patch16_224", num_classes=0, depth=depth)
+        timm.models.save_for_hf(model, scratch / name, safe_serialization=True)
+        options = ["--encoder", scratch / name, "--preset", "paper", "--steps", "2", "--set", "holdout=0"]
+        took, peak = cost("pretrain-joint", videos, "--out", scratch / f"{name}.out", *options)
+        report(name, f"{peak / 1024:.1f}, in {took:.0f} s")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def test_the_image_stream_is_its_timm_model(starts, kind):
 def test_window_attention_is_torchvision_s(times, side, shifted):
     arguments = 8, [4, 3, 3], [2, 1, 1] if shifted else [0, 0, 0], 2
     ours, theirs = shaken(WindowAttention(*arguments)), ShiftedWindowAttention3d(*arguments)
-    theirs.load_state_dict(ours.state_dict())
+    theirs.load_state_dict(theirs.state_dict() | ours.state_dict())
     x = torch.randn(2, times, side, side, 8, requires_grad=True)
     results = [
         [y := module(x), *torch.autograd.grad(y.square().mean(), [x, *module.parameters()])]
@@ -74,7 +74,7 @@ def test_video_swin_is_torchvision_s_model(starts):
     video, clips = shaken(as_backbone(load_encoder(starts["swin"]), 32)), pixels(64)
     theirs = SwinTransformer3d([2, 4, 4], 8, [2, 2, 2], [1, 2, 4], [8, 2, 2]).eval()
     theirs.head = torch.nn.Identity()
-    theirs.load_state_dict(video.model.swin.state_dict())
+    theirs.load_state_dict(theirs.state_dict() | video.model.swin.state_dict())
     expected = theirs(video.normalised(clips).unflatten(0, (2, 32)).transpose(1, 2))
     torch.testing.assert_close(video(clips)[::32], expected)
 

@@ -69,7 +69,7 @@ def test_the_loss_and_its_gradients_are_those_of_logits_at_every_position(
                 patches = model.encoder.patches(clip[None])
                 hidden = F.interpolate(mask[None].float(), patches.shape[2:4])[..., None]
                 maps = model.encoder.maps(patches * (1 - hidden) + stream.mask_token * hidden)
-                rows = stream.upsample(maps, torch.ones_like(mask)[None]) if kind == "swin" else maps[0]
+                rows = stream.rows(maps, torch.ones_like(mask)[None])
                 logits = stream.classify(rows).view(len(mask), 4, 4, -1, 4)
                 tokens, each = Brightness()(clip.permute(0, 3, 1, 2) / 255), len(clip) // len(mask)
                 losses += [

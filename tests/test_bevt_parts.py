@@ -103,11 +103,31 @@ def test_the_video_stream_starts_with_the_image_stream_s_predictions(starts, kin
 
 
 @BOTH
+def test_priming_starts_from_a_flat_patch_and_the_nearest_class_mean(starts, kind):
+    model, dark = MaskedModel(as_backbone(load_encoder(starts[kind])), 3), torch.arange(8) % 2
+    crops, tokens = (
+        (pixels(8) // 16 + 200 * dark.view(-1, 1, 1, 1)).byte(),
+        dark.view(8, 1, 1).expand(8, 4, 4),
+    )
+    model.prime(crops, tokens)
+    everything, flat = torch.ones(8, 1, 4, 4, dtype=torch.bool), crops[:, ::8, ::8].float().mean((0, 1, 2))
+
+    def unmasked(images):
+        maps = model.encoder.maps(model.encoder.patches(images[:, None]))
+        return model.image.classify(model.image.rows(maps, everything))
+
+    assert torch.equal(unmasked(crops).argmax(-1).view(8, 4, 4), tokens)
+    torch.testing.assert_close(
+        model(crops[:, None], everything), unmasked(flat.expand(8, 32, 32, 3)), atol=1e-3, rtol=0
+    )
+
+
+@BOTH
 def test_the_codebook_finds_kinds_of_patch_and_assigns_by_cosine(starts, kind):
     book = Codebook(load_encoder(starts[kind]), 4, 2)
     dark = torch.arange(16) % 2
     crops = (pixels(16) // 16 + 200 * dark.view(-1, 1, 1, 1)).byte()
-    book.load_state_dict(book.state_dict() | book.fit([crops], "fp32", CPU, 0))
+    book.load_state_dict(book.state_dict() | book.fit(crops, "fp32", CPU, 0))
     tokens = Tokenizer(book, book.size, 2, CPU)(crops).flatten()
     rows = (book.patches(crops) - book.mean).flatten(0, 2)
     assert tokens.tolist() == cosine_similarity(rows, book.centroids).argmax(1).tolist()

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import TINY_VIT, save_encoder
 
 import tssl
 from tssl.artefact import FORMAT
+from tssl.backbones.loading import load_model
 from tssl.encoder.model import load_encoder
+from tssl.training.folder import conflict
 from tssl.video.synthetic import write_motion_clips
 
 STORED, VIDEO = Path(__file__).with_name("stored"), "rise/rise_00.mp4"
@@ -51,6 +54,40 @@ def generate(work):
     (STORED / str(FORMAT) / "answers.json").write_text(json.dumps(answers(STORED / str(FORMAT))))
 
 
+def clip_feature(folder):
+    crops = torch.arange(4 * 32 * 32 * 3).remainder(251).byte().view(4, 32, 32, 3)
+    return load_model(str(folder))(crops)[0].tolist()
+
+
+def generate_video_models(work):
+    arguments = TINY_VIT | {"embed_dim": 8, "depth": 1}
+    swin = {"img_size": 32, "embed_dim": 4, "depths": [2, 1], "num_heads": [1, 2], "window_size": 4}
+    for kind, start in {
+        "timesformer": save_encoder(work / "vit", arguments=arguments),
+        "swin": save_encoder(work / "swin", "swin_tiny_patch4_window7_224", swin),
+    }.items():
+        options = {"encoder": start, "steps": 4, "frames": 4, "vocabulary": 4, "encoder_rate": 50}
+        model = tssl.pretrain_masked(work / "videos", work / f"masked-{kind}", **options)
+        folder = shutil.copytree(model.video, STORED / str(FORMAT) / kind)
+        (folder / "answer.json").write_text(json.dumps(clip_feature(folder)))
+
+
+@pytest.mark.parametrize("kind", ["timesformer", "swin"])
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_stored_video_models_give_their_features(version, kind):
+    folder = STORED / str(version) / kind
+    np.testing.assert_allclose(
+        clip_feature(folder), json.loads((folder / "answer.json").read_text()), atol=1e-4
+    )
+
+
+def test_an_encoder_from_before_cross_weight_counts_as_trained_with_1():
+    stored = json.loads((STORED / "1/encoder/encoder.json").read_text())
+    assert not conflict(stored, {"cross_weight": 1.0}, STORED, overwrite=False)
+    with pytest.raises(tssl.TsslError, match=r"cross-weight 1\.0, not 0\.1"):
+        conflict(stored, {"cross_weight": 0.1}, STORED, overwrite=False)
+
+
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_stored_artefacts_give_their_answers(tmp_path, version):
     folder = shutil.copytree(STORED / str(version), tmp_path / "stored")
@@ -84,3 +121,4 @@ def test_a_newer_format_is_refused(tmp_path, kind, read):
 
 if __name__ == "__main__":
     generate(Path(sys.argv[1]))
+    generate_video_models(Path(sys.argv[1]))

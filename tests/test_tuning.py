@@ -213,6 +213,8 @@ def test_run_chains_both_stages_and_keeps_its_encoder(tmp_path, clips, encoder):
     first = tssl.run(videos, tmp_path / "out", **options)
     assert first.extraction.cache.spec.encoder.name == str(tmp_path / "out/encoder")
     noise_video(videos / "new.mp4", 20)
+    manifest = tmp_path / "out/encoder/encoder.json"  # as if it had been trained under other defaults
+    manifest.write_text(manifest.read_text().replace('"cross_weight": 0.1,', ""))
     assert tssl.run(videos, tmp_path / "out", **options).extraction.extracted == ["new.mp4"]
 
 
@@ -227,6 +229,7 @@ tssl.pretrain_temporal({str(finished / "cache")!r}, out + "/head", **common)
 tssl.pretrain_frames(videos, out + "/frames", min_cosine=-1, **pixels)
 tssl.pretrain_joint(videos, out + "/joint", min_cosine=-1, **pixels)
 tssl.finetune(videos, {str(clips / "dataset.csv")!r}, out + "/tuned", **pixels)
+tssl.pretrain_masked(videos, out + "/masked", frames=2, vocabulary=2, image_batch=3, **pixels)
 """)
     torchrun = [
         "-m",
@@ -239,7 +242,7 @@ tssl.finetune(videos, {str(clips / "dataset.csv")!r}, out + "/tuned", **pixels)
     subprocess.run(
         [sys.executable, *torchrun, "--rdzv-endpoint=127.0.0.1:0", script, tmp_path / "two"], check=True
     )
-    for name in ("head", "frames", "joint", "tuned"):
+    for name in ("head", "frames", "joint", "tuned", "masked"):
         one, two = (
             json.loads((tmp_path / n / name / "metrics.jsonl").read_text().splitlines()[-1])
             for n in ("one", "two")

@@ -7,10 +7,12 @@ from typing import Any
 
 from tssl.ablation.plan import Variant
 from tssl.artefact import PathLike, fingerprint
-from tssl.cache.extract import FREE_OF_LIKE, extract
+from tssl.cache.agreement import FREE_OF_LIKE
+from tssl.cache.extract import extract
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import ExtractSettings
 from tssl.datasets.table import Row
+from tssl.encoder.files import video_model
 from tssl.errors import TsslError
 from tssl.progress import Progress
 from tssl.training.identity import code_name
@@ -69,7 +71,7 @@ class TokenMaker:
     def _masked(
         self, variant: Variant, wanted: ExtractSettings, train: list[Row], seed: int
     ) -> dict[str, Any]:
-        """The settings that extract with a video model, once that is trained."""
+        """The variant's settings of tokens, once its video model is trained."""
         from tssl.bevt.pretrain import train_masked
 
         options = {name: getattr(wanted, name) for name in _SAMPLING} | variant.masked
@@ -81,9 +83,7 @@ class TokenMaker:
             self._sources(), train, folder, device=self.device, progress=self.progress, **options
         )
         own = {name: value for name, value in variant.tokens.items() if name not in _SAMPLING}
-        return (
-            {"fit": wanted.fit, "decoder": wanted.decoder} | own | {"encoder": str(trained.video.absolute())}
-        )
+        return own | {"encoder": str(trained.video.absolute())}
 
     def cache(self, variant: Variant, train: list[Row], seed: int = 0) -> FeatureCache:
         """The given cache, or one that is extracted from the same videos."""
@@ -105,8 +105,9 @@ class TokenMaker:
         if variant.tokens.keys() & {"frame_step", "fps"}:
             changes |= {"frame_step": 1, "fps": None}
         wanted = replace(stored, **changes | variant.tokens)
-        if variant.pretrain_masked:
-            settings = self._masked(variant, wanted, train, seed)
+        if variant.pretrain_masked or video_model(variant.tokens.get("encoder", "")):
+            own = self._masked(variant, wanted, train, seed) if variant.pretrain_masked else variant.tokens
+            settings = {"fit": stored.fit, "decoder": stored.decoder} | own  # it brings its own sampling
             return self._extract(variant, fingerprint(settings), settings)
         if variant.pretrain_frames:
             wanted = self._stage_one(wanted, variant.encoder_steps, train)

@@ -34,6 +34,10 @@ def _boxes(size: Sides, window: Sides, shift: Sides) -> list[tuple[np.ndarray, n
 
 
 class WindowAttention(ShiftedWindowAttention3d):
+    def define_relative_position_index(self) -> None:
+        super().define_relative_position_index()
+        self.register_buffer("relative_position_index", self.relative_position_index, persistent=False)
+
     def forward(self, x: Tensor) -> Tensor:
         """On [clip, time, height, width, dim]."""
         kinds = _boxes(tuple(map(int, x.shape[1:4])), tuple(self.window_size), tuple(self.shift_size))

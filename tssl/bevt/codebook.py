@@ -1,13 +1,11 @@
 """The default tokenizer: k-means over a frozen encoder's patch tokens, fitted on the user's frames."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tssl import ranks
 from tssl.encoder.choice import float_engine
 from tssl.encoder.model import FrameEncoder
 from tssl.encoder.patches import PatchEncoder
@@ -15,7 +13,7 @@ from tssl.errors import TsslError
 from tssl.video import render
 
 VOCABULARY = 1024
-PATCHES_A_TOKEN = 96  # that k-means sees
+_PATCHES_A_TOKEN, _MOST_PATCHES = 96, 2**20  # that k-means sees
 _COARSEST = 16  # pixels a patch
 
 
@@ -41,29 +39,22 @@ class Codebook(nn.Module):
 
     @property
     def crops_to_fit(self) -> int:
-        return -(-PATCHES_A_TOKEN * self.vocabulary // self.grid**2)
+        return -(-min(_PATCHES_A_TOKEN * self.vocabulary, _MOST_PATCHES) // self.grid**2)
 
-    def fit(
-        self, batches: Iterable[Tensor], precision: str, device: torch.device, seed: int
-    ) -> dict[str, Tensor]:
-        """The mean and the centroids, from each rank's batches of crops. Every rank gets the same."""
+    def fit(self, crops: Tensor, precision: str, device: torch.device, seed: int) -> dict[str, Tensor]:
+        """The mean and the centroids."""
         import faiss
 
-        engine = float_engine(self.patches, self.size, precision, device, self.crops_to_fit)
-        own = [engine.embed_all(render.squares(crops, self.size)) for crops in batches]
-        rows = np.concatenate([part for share in ranks.collect(own) for part in share]).reshape(
-            -1, len(self.mean)
-        )
+        engine = float_engine(self.patches, self.size, precision, device, len(crops))
+        rows = engine.embed_all(render.squares(crops, self.size)).reshape(-1, len(self.mean))
         mean = rows.mean(0)
-        rows -= mean
+        rows = np.ascontiguousarray(rows - mean)
         faiss.normalize_L2(rows)
-        kmeans = faiss.Kmeans(len(mean), self.vocabulary, niter=15, spherical=True, seed=seed % 2**31)
-        if not ranks.rank():
-            kmeans.train(rows)
-        return {
-            "mean": torch.from_numpy(mean),
-            "centroids": torch.from_numpy(ranks.collect(kmeans.centroids)[0]),
-        }
+        kmeans = faiss.Kmeans(
+            len(mean), self.vocabulary, niter=15, spherical=True, min_points_per_centroid=1, seed=seed % 2**31
+        )
+        kmeans.train(rows)
+        return {"mean": torch.from_numpy(mean), "centroids": torch.tensor(kmeans.centroids)}
 
     def forward(self, crops: Tensor) -> Tensor:
         return ((self.patches(crops) - self.mean) @ self.centroids.T).argmax(-1)

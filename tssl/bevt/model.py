@@ -3,15 +3,22 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tssl.backbones.base import VideoBackbone
-from tssl.tuning.trainable import unfreeze
+from tssl.tuning.trainable import in_chunks, unfreeze
+
+_SHARPNESS = 16.0  # the first logits are about this many times a cosine
 
 
 def _finer(x: Tensor, side: int) -> Tensor:
     """[clip, time, row, column, side * side * dim] to a map that is `side` times as fine."""
     return x.unflatten(-1, (side, side, -1)).transpose(3, 4).flatten(4, 5).flatten(2, 3)
+
+
+def _start_as(layer: nn.Linear, weight: Tensor, bias: Tensor | None = None) -> None:
+    layer.load_state_dict({"weight": weight, "bias": torch.zeros(len(weight)) if bias is None else bias})
 
 
 class _Upsampling(nn.Module):
@@ -25,10 +32,9 @@ class _Upsampling(nn.Module):
         self.norm, self.space = nn.LayerNorm(fine), nn.Linear(coarse, 4 * fine)
         self.project = nn.Linear(2 * fine, fine)
         self.time = nn.Linear(fine, tubelet * fine) if tubelet > 1 else nn.Identity()
-        if tubelet > 1:  # each frame starts with the prediction that an image would get
-            self.time.load_state_dict(
-                {"weight": torch.eye(fine).repeat(tubelet, 1), "bias": torch.zeros(tubelet * fine)}
-            )
+        _start_as(self.project, torch.eye(fine, 2 * fine))  # the stage before, alone
+        if isinstance(self.time, nn.Linear):  # each frame gets the prediction that an image would
+            _start_as(self.time, torch.eye(fine).repeat(tubelet, 1))
 
     def forward(self, maps: list[Tensor], mask: Tensor) -> Tensor:
         fine, coarse = self.norm(maps[0][mask]), _finer(self.space(maps[1]), 2)[mask]
@@ -42,12 +48,15 @@ class _Stream(nn.Module):
         fine, *coarse = backbone.widths
         self.upsample = _Upsampling(fine, coarse[0], tubelet) if coarse else None
         self.classify = nn.Linear(fine, vocabulary)
-        nn.init.zeros_(self.classify.weight)  # so that no random gradient reaches the pretrained weights
+
+    def rows(self, maps: list[Tensor], wanted: Tensor) -> Tensor:
+        """[wanted position, frame of its patch, dim]: what is classified."""
+        return self.upsample(maps, wanted) if self.upsample else maps[0][wanted][:, None]
 
 
 class MaskedModel(nn.Module):
     def __init__(self, backbone: VideoBackbone, vocabulary: int, blocks: int | None = None) -> None:
-        """With frozen blocks the mask tokens stay at zero, so that no gradient has to pass those blocks."""
+        """With frozen blocks the mask tokens stay as primed, so that no gradient has to pass those blocks."""
         super().__init__()
         self.encoder, size = backbone, backbone.info.image_size
         width = backbone.patches(torch.zeros(1, 1, size, size, 3)).shape[-1]
@@ -60,6 +69,27 @@ class MaskedModel(nn.Module):
     def train(self, mode: bool = True) -> "MaskedModel":
         super().train(mode).encoder.eval()  # as in every trainer, no path is dropped
         return self
+
+    @torch.no_grad()
+    def prime(self, crops: Tensor, tokens: Tensor) -> None:
+        """Start the image stream where a pretrained encoder is at home, given some crops and their tokens.
+
+        The mask token is a patch of their mean colour: zeros would garble even the visible patches.
+        Each token's weights point to the mean feature of the unmasked patches that have it.
+        """
+        backbone, classify, device = self.encoder, self.image.classify, self.image.mask_token.device
+        colour = crops[:, ::8, ::8].float().mean((0, 1, 2)).expand(1, 1, *crops.shape[1:]).to(device)
+        self.image.mask_token.copy_(backbone.patches(colour)[0, 0, 0, 0])
+
+        def features(some: Tensor) -> Tensor:
+            maps = backbone.maps(backbone.patches(some[:, None].to(device)))
+            return self.image.rows(maps, torch.ones_like(maps[0][..., 0], dtype=torch.bool)).float().cpu()
+
+        rows = in_chunks(features, crops, False)[:, 0]
+        mean = rows.mean(0)
+        sums = torch.zeros(classify.weight.shape).index_add_(0, tokens.flatten(), rows.sub_(mean))
+        weight = F.normalize(sums, dim=1) * _SHARPNESS / rows.norm(dim=1).mean().clamp(min=1e-3)
+        _start_as(classify, weight, -(weight * mean).sum(1))
 
     def inflate(self) -> None:
         """Start the video stream from the image stream."""
@@ -75,4 +105,4 @@ class MaskedModel(nn.Module):
         side = patches.shape[2] // mask.shape[2]
         hidden = mask.repeat_interleave(side, 2).repeat_interleave(side, 3)[..., None]
         maps = self.encoder.maps(torch.where(hidden, stream.mask_token, patches))
-        return stream.classify(stream.upsample(maps, mask) if stream.upsample else maps[0][mask][:, None])
+        return stream.classify(stream.rows(maps, mask))

@@ -16,7 +16,7 @@ from tssl.backbones.base import VideoBackbone
 from tssl.backbones.loading import as_backbone
 from tssl.bevt.model import MaskedModel
 from tssl.bevt.settings import MaskedSettings, masked_settings
-from tssl.bevt.targets import CODEBOOK, choose_tokenizer, fit_codebook
+from tssl.bevt.targets import CODEBOOK, PRIMING_CROPS, choose_tokenizer, fit_codebook, sample_crops
 from tssl.bevt.tasks import StreamTask, TwoStreams
 from tssl.bevt.tokenizer import Tokenizer
 from tssl.datasets.table import Row
@@ -24,7 +24,7 @@ from tssl.encoder.files import VIDEO_MODEL
 from tssl.pretext import samplers
 from tssl.progress import SILENT, Progress
 from tssl.training.folder import FIRST_PHASE, begin, status_of
-from tssl.training.loop import CHECKPOINT, Schedule, seeded, train
+from tssl.training.loop import CHECKPOINT, Schedule, autocast, seeded, train
 from tssl.tuning.collection import Collection
 from tssl.tuning.loader import Loader, augmenter
 from tssl.tuning.session import (
@@ -89,7 +89,13 @@ def make_streams(
     unfuse_attention(model, device)
     crop = augmenter(backbone.info.image_size, Augmentation(frame_crop=False), colour=False)
     with Loader(clips, crop, device) as clip_loader, Loader(stills, crop, device) as image_loader:
-        fit_codebook(tokenizer, clip_loader, sides["train"], settings.seed, codebook, resumes, clips.progress)
+        crops = sample_crops(tokenizer, clip_loader, sides["train"], settings.seed)
+        clips.progress.note(f"Preparing {tokenizer.vocabulary:,} tokens on {len(crops):,} crops.")
+        fit_codebook(tokenizer, crops, settings.seed, codebook, resumes)
+        crops = crops[:: -(-len(crops) // PRIMING_CROPS)].clone()
+        tokens = tokenizer(crops)
+        with autocast(device, settings):
+            model.prime(crops, tokens)
         yield TwoStreams(
             model,
             StreamTask(tokenizer, 1, model, image_loader, image_sides, for_images, window),

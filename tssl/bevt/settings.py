@@ -18,6 +18,7 @@ class MaskedSettings(EncoderTraining):
     epochs: int = 1
     step_range: tuple[int, ...] = (150, 2000)
     batch: int = 4
+    learning_rate: float = 2e-4
     encoder_rate: float = 0.1
     blocks: int | None = None
     keep: str = "last"

@@ -1,6 +1,5 @@
 """The tokenizer of a run: checked before anything is written, and fitted once the videos are known."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +21,7 @@ from tssl.progress import Progress
 from tssl.tuning.loader import Draw, Loader
 
 CODEBOOK = "codebook.safetensors"
+PRIMING_CROPS = 256
 _VIDEOS_AT_ONCE = 32
 
 
@@ -55,42 +55,34 @@ def choose_tokenizer(
     return tokenizer, f"DALL-E {file_digest(Path(given))}"
 
 
-def _sample(
-    loader: Loader, videos: np.ndarray, count: int, seed: int, progress: Progress
-) -> Iterator[Tensor]:
-    """This rank's share of about `count` crops, from as many of the videos as may be."""
-    rng = np.random.default_rng(seed)
-    videos = rng.permutation(videos)[:count]
-    each = -(-count // len(videos))
-    frames = rng.integers(loader.collection.lengths[videos, None, None], size=(len(videos), each, 1))
-    groups = np.array_split(np.arange(len(videos)), max(1, len(videos) // _VIDEOS_AT_ONCE))
-    draws = [Draw(f"codebook/{seed}/{rows[0]}", videos[rows], frames[rows]) for rows in groups]
-    progress.start("Fitting the codebook", "videos", len(videos))
+def sample_crops(tokenizer: Tokenizer, loader: Loader, videos: np.ndarray, seed: int) -> Tensor:
+    """Enough for a codebook and for priming, from as many of the videos as may be. All ranks get the same."""
+    book, rng, progress = tokenizer.module, np.random.default_rng(seed), loader.collection.progress
+    count = book.crops_to_fit if isinstance(book, Codebook) else min(PRIMING_CROPS, tokenizer.vocabulary)
+    videos = rng.permutation(videos)[: max(2, count)]
+    frames = rng.integers(
+        loader.collection.lengths[videos, None, None], size=(len(videos), -(-count // len(videos)), 1)
+    )
+    progress.start("Sampling frames", "videos", len(videos))
+    found = []
     try:
-        for rows, draw, following in zip(groups, draws, [*draws[1:], None], strict=True):
-            yield loader.crops(draw, following)[0].flatten(0, 2)
+        for rows in np.array_split(np.arange(len(videos)), max(1, len(videos) // _VIDEOS_AT_ONCE)):
+            own, draw = loader.crops(Draw(f"sample/{seed}/{rows[0]}", videos[rows], frames[rows]))
+            found.append(ranks.gather(own.to(loader.device), len(draw.videos)).flatten(0, 2).cpu())
             progress.update(int(rows[-1]) + 1, len(videos))
     finally:
         progress.finish()
+    return torch.cat(found)
 
 
-def fit_codebook(
-    tokenizer: Tokenizer,
-    loader: Loader,
-    videos: np.ndarray,
-    seed: int,
-    path: Path,
-    resumes: bool,
-    progress: Progress,
-) -> None:
-    """Fit a k-means tokenizer on these videos and store it; a run that `resumes` reads it instead."""
+def fit_codebook(tokenizer: Tokenizer, crops: Tensor, seed: int, path: Path, resumes: bool) -> None:
+    """Fit a k-means tokenizer on these crops and store it; a run that `resumes` reads it instead."""
     book = tokenizer.module
     if not isinstance(book, Codebook):
         return
     if not resumes:
-        batches = _sample(loader, videos, book.crops_to_fit, seed, progress)
-        fitted = book.fit(batches, tokenizer.precision, tokenizer.device, seed)
-        ranks.on_first(lambda: write_file(path, safetensors.torch.save(fitted)))
+        how = tokenizer.precision, tokenizer.device, seed
+        ranks.on_first(lambda: write_file(path, safetensors.torch.save(book.fit(crops, *how))))
     try:
         book.load_state_dict(book.state_dict() | safetensors.torch.load_file(path))
     except (OSError, RuntimeError, safetensors.SafetensorError):

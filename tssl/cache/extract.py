@@ -4,18 +4,18 @@ import os
 import shutil
 import time
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tssl.artefact import PathLike, differences, existing_manifest
+from tssl.artefact import PathLike, existing_manifest
+from tssl.cache.agreement import new_settings, stored_spec
 from tssl.cache.jobs import Job, Shard, estimate_crops, plan_jobs
 from tssl.cache.reader import FeatureCache
-from tssl.cache.records import SETTINGS
-from tssl.cache.spec import CacheSpec, ExtractSettings
+from tssl.cache.records import SETTINGS, Record
+from tssl.cache.spec import CacheSpec
 from tssl.cache.upkeep import mended
 from tssl.cache.writer import CacheWriter, create_cache, record_encoder_path
-from tssl.encoder.files import local_files, video_model
 from tssl.errors import TsslError, VideoError
 from tssl.progress import SILENT, Progress
 from tssl.text import some
@@ -23,9 +23,6 @@ from tssl.video.sources import Source, find_videos
 
 if TYPE_CHECKING:
     from tssl.encoder.engine import Engine
-
-# What may differ from the cache given as `like`: the head of one still serves the other.
-FREE_OF_LIKE = ("views", "seed", "augmentation", "perturbation")
 
 
 @dataclass
@@ -41,35 +38,15 @@ class Extraction:
     startup_seconds: float = 0.0  # everything before: finding videos, loading, converting, calibrating
 
 
-def _agreed(folder: Path, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec:
-    """The stored settings, after checking that the given ones do not contradict them."""
-    if stored.imported:
-        raise TsslError(
-            f"{folder} holds imported tokens, which no encoder continues; extract into a new folder"
-        )
-    wanted = {key: value for key, value in asdict(ExtractSettings(**given)).items() if key in given}
-    settings, encoder = (
-        replace(stored.settings, decoder=wanted.pop("decoder", stored.settings.decoder)),
-        stored.encoder,
-    )
-    if wanted.get("precision") == "auto":
-        del wanted["precision"]
-    if files := local_files(wanted.get("encoder", "")):  # known by its weights, wherever it has moved
-        del wanted["encoder"]
-        wanted["weights"] = files.digest()
-        settings, encoder = replace(settings, encoder=files.name), replace(encoder, name=files.name)
-    if found := differences(asdict(settings) | {"weights": encoder.weights}, wanted):
-        raise TsslError(f"{folder} was made with {found}; keep its settings, or extract into a new folder")
-    return CacheSpec(settings, encoder)
-
-
-def _video_defaults(encoder: str, given: dict[str, Any]) -> dict[str, Any]:
-    """A video model reads frames at the pace that it was trained on, and no head needs other views."""
-    if not (video := video_model(encoder)):
-        return {}
-    return {"views": given.get("views", 1)} | (
-        {} if given.keys() & {"fps", "frame_step"} else {"fps": video["fps"]}
-    )
+def _record_moves(cache: FeatureCache, spec: CacheSpec, moved: list[Record]) -> FeatureCache:
+    """The cache, once it knows where its encoder and these videos now lie."""
+    if encoder_moved := spec.encoder != cache.spec.encoder:
+        record_encoder_path(cache.path, spec.encoder.name)
+    if moved:
+        with CacheWriter(cache.path, spec) as writer:
+            for record in moved:
+                writer.put(record)
+    return FeatureCache.open(cache.path) if moved or encoder_moved else cache
 
 
 def _note_missing(cache: FeatureCache, sources: list[Source], progress: Progress) -> None:
@@ -161,33 +138,18 @@ def extract(
     given = {
         k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items() if v is not None
     }
-    wanted = ExtractSettings(**given)
+    wanted = new_settings(given)
     share, everything = Shard.of(shard), videos if isinstance(videos, list) else find_videos(videos)
     sources = list(filter(share.holds, everything))
 
     cache = mended(out, progress) if existing_manifest(out, "cache") and (out / SETTINGS).exists() else None
-    spec, origin, model = None, out, None
-    if like is not None:
-        origin = Path(like)
-        model = FeatureCache.open(origin)
-        own = {key: given[key] for key in FREE_OF_LIKE if key in given}
-        spec = _agreed(origin, replace(model.spec, settings=replace(model.spec.settings, **own)), given)
-        given = vars(spec.settings) | {"encoder": spec.encoder.name}
-    if cache is not None:
-        spec, origin = _agreed(out, cache.spec, given), out
-    wanted = spec.settings if spec else replace(wanted, **_video_defaults(wanted.encoder, given))
-
+    model = None if like is None else FeatureCache.open(like)
+    spec = stored_spec(given, cache, model)
+    wanted = spec.settings if spec else wanted
     same_view = model is not None and model.spec.settings.perturbation == wanted.perturbation
     jobs, moved = plan_jobs(sources, cache, model if same_view else None)
     if cache is not None and spec is not None:
-        if spec.encoder != cache.spec.encoder:
-            record_encoder_path(out, spec.encoder.name)
-        if moved:
-            with CacheWriter(out, spec) as writer:
-                for record in moved:
-                    writer.put(record)
-        if moved or spec.encoder != cache.spec.encoder:
-            cache = FeatureCache.open(out)
+        cache = _record_moves(cache, spec, moved)
         if changed := [job.source.id for job in jobs if job.source.id in cache.catalogue.videos]:
             progress.note(f"{len(changed):,} videos have changed, and get new tokens: {some(changed)}")
         _note_missing(cache, everything, progress)
@@ -212,6 +174,7 @@ def extract(
             raise TsslError(f"none of the {len(everything):,} videos can be read. The first is {problem}")
         spec, engine, trials = new_engine(wanted, readable, size, pick_device(device), progress)
     else:
+        origin = model.path if model is not None and cache is None else out
         engine = stored_engine(spec, origin / SETTINGS, size, pick_device(device), progress)
     _announce(out, spec, engine, len(jobs), sum(crops.values()), progress)
     if cache is None and not create_cache(out, spec, list(map(asdict, trials)), engine.quantised_model()):

@@ -59,8 +59,8 @@ def local_files(name: str) -> EncoderFiles | None:
 
 def video_model(name: str) -> dict[str, Any] | None:
     """The "backbone", "frames" and "fps" of a video model, if `name` is the folder of one."""
-    config = read_json(path) if os.path.isfile(path := Path(name, CONFIG)) else None
-    return config.get("video") if name and isinstance(config, dict) else None
+    config = read_json(path) if name and os.path.isfile(path := Path(name, CONFIG)) else None
+    return config.get("video") if isinstance(config, dict) else None
 
 
 def _from_hub(repository: str, file: str, progress: Progress) -> Path:

@@ -1,6 +1,5 @@
 """From what the user names (a folder, a file, a list) to videos with ids."""
 
-import glob
 import hashlib
 import os
 import re
@@ -57,7 +56,9 @@ def frame_files(folder: Path) -> list[Path]:
     return [folder / name for name in _frame_names(os.listdir(folder))]
 
 
-def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+def _walk(
+    folder: Path, suffixes: frozenset[str] = VIDEO_SUFFIXES, above: frozenset[str] = frozenset()
+) -> Iterator[Path]:
     real = os.path.realpath(folder)
     if real in above:  # a symbolic link back up the tree
         return
@@ -67,12 +68,12 @@ def _walk(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
         yield folder  # so that it is reported as skipped, like any unreadable video
         return
     folders = [e.name for e in entries if os.path.isdir(e)]
-    videos = [e.name for e in entries if _suffix(e.name) in VIDEO_SUFFIXES and not os.path.isdir(e)]
+    videos = [e.name for e in entries if _suffix(e.name) in suffixes and not os.path.isdir(e)]
     yield from (folder / name for name in videos)
     if not videos and not folders and len(_frame_names(e.name for e in entries)) > 1:
         yield folder
     for name in folders:
-        yield from _walk(folder / name, above | {real})
+        yield from _walk(folder / name, suffixes, above | {real})
 
 
 def _listed(list_file: Path) -> Iterator[Path]:
@@ -113,8 +114,8 @@ def find_videos(videos: PathLike) -> list[Source]:
 def find_images(folder: PathLike) -> list[Source]:
     """Every image under a folder, each as a video of one frame."""
     root = Path(os.path.abspath(folder))
-    found = [Path(name) for name in sorted(glob.iglob("**", root_dir=root, recursive=True))]
-    images = [Source(name.as_posix(), root / name) for name in found if is_image(root / name)]
+    found = _walk(root, IMAGE_SUFFIXES) if root.is_dir() else ()
+    images = [Source(path.relative_to(root).as_posix(), path) for path in found]
     if not images:
         raise TsslError(f"{folder} is no folder of images; expected files such as .jpg or .png in it")
     return images
