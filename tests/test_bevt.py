@@ -118,14 +118,16 @@ def test_clip_features_are_cached_scored_and_searched(tmp_path, trained, clips):
     filled = np.stack(frames + frames[-1:] * (-len(frames) % 4))
     expected = model(render.squares(torch.from_numpy(filled), 32))[: len(frames)]
     np.testing.assert_allclose(cache.tokens("rise/rise_00.mp4")[:, 0], expected, atol=3e-3)
-    assert tssl.evaluate(cache, clips / "dataset.csv")["features"]["fused"]["r10"] > 0
+    scores = tssl.evaluate(cache, clips / "dataset.csv")["features"]
+    assert scores["fused"] == scores["static"]
     index = tssl.build_index(cache, tmp_path / "index")
     with pytest.raises(TsslError, match="without a head"):
         tssl.pretrain_temporal(cache, tmp_path / "head")
     with pytest.raises(TsslError, match="needs no head"):
         tssl.run(clips / "videos", tmp_path / "run", encoder=copy)
     shutil.rmtree(copy)
-    assert cosines(index.embed(video), index.vector("rise/rise_00.mp4")) > 0.999
+    (best,) = index.retrieve(video, k=1)
+    assert (best.video, best.score) == ("rise/rise_00.mp4", pytest.approx(1, abs=1e-3))
 
 
 def test_the_fast_engine_gives_pytorch_s_clip_features(trained):

@@ -48,7 +48,7 @@ def robustness(
         blocks = cache_blocks(maker.cache(variant, []), protocol.video_ids, loaded, progress)
         results[variant.name] = {}
         for feature in ("static", "fused"):
-            scores = Outcome.of(blocks, feature_mixes(loaded)[feature], protocol).scores()
+            scores = Outcome.of(blocks, feature_mixes(loaded, cache)[feature], protocol).scores()
             clean = results["clean"].get(feature, scores)["r1"]
             drop = 100 * (1 - scores["r1"] / clean) if clean else 0.0
             results[variant.name][feature] = {"r1": scores["r1"], "r5": scores["r5"], "drop": drop}

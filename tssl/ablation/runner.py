@@ -126,7 +126,9 @@ def _carry_out(runs: list[_Run], device: str) -> None:
                 if on
             }
         blocks = cache_blocks(cache, protocol.video_ids, head)
-        outcome = Outcome.of(blocks, feature_mixes(head)[variant.feature], protocol, pick_device(device))
+        outcome = Outcome.of(
+            blocks, feature_mixes(head, cache)[variant.feature], protocol, pick_device(device)
+        )
         write_json(run.result, scores | outcome.scores())
 
 

@@ -81,7 +81,7 @@ def fit_codebook(tokenizer: Tokenizer, crops: Tensor, seed: int, path: Path, res
     if not isinstance(book, Codebook):
         return
     if not resumes:
-        how = tokenizer.precision, tokenizer.device, seed
+        how = tokenizer.precision or "fp32", tokenizer.device, seed
         ranks.on_first(lambda: write_file(path, safetensors.torch.save(book.fit(crops, *how))))
     try:
         book.load_state_dict(book.state_dict() | safetensors.torch.load_file(path))

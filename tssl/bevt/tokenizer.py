@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tssl.artefact import fingerprint
 from tssl.bevt.settings import MAX_VOCABULARY
 from tssl.encoder.choice import float_engine
-from tssl.encoder.engine import Engine
+from tssl.encoder.engine import Engine, TorchEngine
 from tssl.errors import SettingError, check_range, first_line
 from tssl.training.identity import code_name
 from tssl.video import render
@@ -22,11 +22,13 @@ class Tokenizer:
     size: int
     vocabulary: int
     device: torch.device
-    precision: str = "fp32"
+    precision: str | None = None  # None: as it is, since tracing may freeze a branch of a user's code
     crops: int = 0  # about how many it will see, which decides whether a faster engine pays
 
     @cached_property
     def _engine(self) -> Engine:
+        if self.precision is None:
+            return TorchEngine(self.module, "fp32", self.device)
         return float_engine(self.module, self.size, self.precision, self.device, self.crops)
 
     def __call__(self, crops: Tensor) -> Tensor:

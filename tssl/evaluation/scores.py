@@ -34,8 +34,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores in percent: {"features": {name: {"r1", "linear_top1", ...}}, "pretext": {...}, ...}.
 
-    Without a head there is no temporal feature and no "pretext", and fused is drift. `report` is an HTML file
-    to write.
+    Without a head there is no temporal feature and no "pretext", and fused is drift (for a video model,
+    static). `report` is an HTML file to write.
     """
     from tssl.report.page import check_target, write_report
 
@@ -44,7 +44,7 @@ def evaluate(
     cache = FeatureCache.open(cache)
     protocol = make_protocol(match_rows(dataset, cache.video_ids, progress), dataset)
     head = load_head(head, device)
-    blocks, features = cache_blocks(cache, protocol.video_ids, head, progress), feature_mixes(head)
+    blocks, features = cache_blocks(cache, protocol.video_ids, head, progress), feature_mixes(head, cache)
     outcomes: dict[str, Outcome] = {}
     progress.start("Scoring", "features", len(features))
     try:

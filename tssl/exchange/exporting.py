@@ -84,7 +84,7 @@ def export(
             (video, cache.tokens(video)) for video in tracked(videos, "Exporting", "videos", progress)
         )
     else:
-        mixes = feature_mixes(head := load_head(head, device))
+        mixes = feature_mixes(head := load_head(head, device), cache)
         check_choice("feature", feature, ("tokens", *mixes))
         blocks = cache_blocks(cache, videos, head, progress)
         vectors = Fusion.fit(blocks, mixes[feature])(blocks)

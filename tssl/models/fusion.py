@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tssl.cache.reader import FeatureCache
 from tssl.models.features import Blocks
 
 if TYPE_CHECKING:
@@ -24,10 +25,10 @@ class Mix:
     adapts: bool = False  # every block but static is scaled by `motion_scale`
 
 
-def feature_mixes(head: "Head | None") -> dict[str, Mix]:
+def feature_mixes(head: "Head | None", cache: FeatureCache) -> dict[str, Mix]:
     mixes = {"static": Mix({"static": 1.0}), "drift": Mix({"static": 1.0, "drift": 1.0})}
-    if head is None:
-        return mixes | {"fused": mixes["drift"]}
+    if head is None:  # a video model's mean token has the motion in it, and a video of one clip has no drift
+        return mixes | {"fused": mixes["static" if cache.spec.encoder.frames > 1 else "drift"]}
     shares, settings = head.block_shares(), head.settings
     fused = {"static": 1.0} | {name: share * settings.temporal_weight for name, share in shares.items()}
     return mixes | {"temporal": Mix(shares), "fused": Mix(fused, settings.adapt_weight)}

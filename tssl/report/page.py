@@ -148,7 +148,7 @@ def write_report(
         blocks, gallery = cache_blocks(cache, [row.video for row in rows], head), np.arange(len(rows))
         asked = gallery
     mixes, known, rng = (
-        feature_mixes(head),
+        feature_mixes(head, cache),
         {name: b[gallery] for name, b in blocks.items()},
         np.random.default_rng(0),
     )

@@ -31,7 +31,7 @@ from tssl.cache.records import SETTINGS
 from tssl.encoder.files import local_files
 from tssl.errors import TsslError, check_range
 from tssl.models.features import Blocks, joined, load_head, plain_view
-from tssl.models.fusion import MIN_VIDEOS_TO_STANDARDISE
+from tssl.models.fusion import MIN_VIDEOS_TO_STANDARDISE, feature_mixes
 from tssl.progress import SILENT, Progress
 from tssl.search import store
 from tssl.search.index import ENCODER, HEAD, SOURCES, VideoIndex
@@ -123,7 +123,9 @@ class LayerBuilder:
                 if sum(len(blocks["static"]) for _, blocks in sample) >= store.TRAINING_ROWS:
                     break
             first = joined([blocks for _, blocks in sample])
-            layer = Layer.fit(first, self.head, self.key, self.window, self.rows, self.exact)
+            layer = Layer.fit(
+                first, feature_mixes(self.head, self.cache), self.key, self.window, self.rows, self.exact
+            )
             self._add(layer, [video for group, _ in sample for video in group], first)
             del sample, first
         timer = SaveTimer(SAVE_SECONDS)

@@ -14,7 +14,7 @@ import safetensors.numpy
 from tssl.artefact import file_crc, read_json, write_json
 from tssl.errors import TsslError
 from tssl.models.features import READOUT_CLIPS, Blocks, token_blocks
-from tssl.models.fusion import Fusion, Mix, feature_mixes
+from tssl.models.fusion import Fusion, Mix
 from tssl.search.store import VectorStore
 from tssl.search.windows import window_counts
 
@@ -59,10 +59,9 @@ class Layer:
 
     @classmethod
     def fit(
-        cls, sample: Blocks, head: "Head | None", key: str, window: float, rows: int, exact: bool
+        cls, sample: Blocks, mixes: dict[str, Mix], key: str, window: float, rows: int, exact: bool
     ) -> "Layer":
         """An empty layer. Appearance and motion both get some weight, so a query can ask for either."""
-        mixes = feature_mixes(head)
         fused = Fusion.fit(sample, mixes["fused"]).weights
         motion = 1 - fused["static"] / sum(fused.values())
         stored, shares = min(0.8, max(0.2, motion)), mixes.get("temporal", Mix({"drift": 1.0})).weights
