@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/tssl demo
 
 test: .venv/installed lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

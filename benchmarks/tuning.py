@@ -122,10 +122,7 @@ def cache_against_joint(arguments: Namespace, scratch: Path) -> None:
 
 
 def memory(arguments: Namespace, scratch: Path) -> None:
-    """peak GB of two joint steps with the paper's preset and random weights
-
-    A ViT of one block shows what a batch of 128 adds, in far less time than a whole one.
-    """
+    """peak GB of two joint steps with the paper's preset and random weights; one block shows the batch's part"""
     cache, videos = tssl.FeatureCache.open(arguments.out / "cache"), scratch / "videos.txt"
     for size, depth, batch in (
         ("base", 1, 2),

@@ -103,6 +103,7 @@ def test_it_learns_to_beat_the_commonest_token_on_unseen_videos(tmp_path, encode
 
 def test_the_image_stream_is_a_timm_encoder(tmp_path, trained, few):
     cache = tssl.extract(few, tmp_path, encoder=trained, precision="fp32", views=1).cache
+    assert len({(trained.path / name).stat().st_mode for name in ("config.json", "model.safetensors")}) == 1
     model = timm.create_model(f"local-dir:{trained.path}", pretrained=True).eval()
     frame = render.squares(render.batch_of(next(iter(tssl.read_frames(few / "rise_00.mp4"))).pixels), 32)
     expected = model(load_model(str(trained.path)).normalised(frame)).detach()

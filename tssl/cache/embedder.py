@@ -85,9 +85,7 @@ class _Sampler:
         return torch.cat(self._clips(sources, [(i / count, frames, 0) for i in range(count)]))
 
     def held_out(self) -> list[Tensor]:
-        if (
-            self.spec.encoder.frames > 1
-        ):  # a clip has one feature, so it is the change between clips that counts
+        if self.spec.encoder.frames > 1:  # a clip has one feature, so the change between clips is what counts
             return [self._model_clips(self._sets[0], HELD_OUT_CLIPS)]
         frames = slice(0, HELD_OUT_FRAMES * HELD_OUT_STRIDE, HELD_OUT_STRIDE)
         wanted = [((i + 0.5) / HELD_OUT_CLIPS, frames, 0) for i in range(HELD_OUT_CLIPS)]

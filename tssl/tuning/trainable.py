@@ -1,6 +1,7 @@
 """An encoder whose last blocks learn, and its weights as a folder that plain timm loads."""
 
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -108,6 +109,7 @@ def write_encoder(folder: Path, encoder: FrameEncoder) -> str:
     """Store its two files in a folder, and return the digest of the weights."""
     with tempfile.TemporaryDirectory(".tmp", ".", folder) as temporary:
         encoder.save(Path(temporary))
+        shutil.copymode(Path(temporary, CONFIG), Path(temporary, WEIGHTS))  # safetensors makes it private
         for name in (CONFIG, WEIGHTS):
             publish(Path(temporary, name), folder / name)
     return file_digest(folder / WEIGHTS)
