@@ -122,7 +122,7 @@ def cache_against_joint(arguments: Namespace, scratch: Path) -> None:
 
 
 def memory(arguments: Namespace, scratch: Path) -> None:
-    """peak GB of two joint steps with the paper's preset and random weights; one block shows the batch's part"""
+    """peak GB of two joint steps with the paper's preset; a ViT of one block shows the batch's part"""
     cache, videos = tssl.FeatureCache.open(arguments.out / "cache"), scratch / "videos.txt"
     for size, depth, batch in (
         ("base", 1, 2),
