@@ -101,7 +101,11 @@ def test_own_models_and_losses_run_in_other_processes(ablate):
 @pytest.mark.parametrize("study", STUDIES)
 def test_each_study_s_rows_differ(study):
     variants = plan_variants(study, None, None, {})
-    assert len({repr((v.feature, v.settings, v.tokens, v.views)) for v in variants}) == len(variants) > 1
+    assert (
+        len({repr((v.feature, v.settings, v.tokens, v.views, v.masked)) for v in variants})
+        == len(variants)
+        > 1
+    )
 
 
 def test_a_toml_plan(tmp_path):

@@ -100,10 +100,15 @@ def test_stage_one_trains_the_last_block_and_gives_a_plain_timm_model(tmp_path, 
 
 
 def test_stage_one_lowers_the_loss_of_the_tokens_themselves(tmp_path, clips, encoder):
-    options = EXACT | {"steps": 30, "batch": 8, "encoder_rate": 1, "holdout": 0.25}
+    options = EXACT | {"steps": 30, "batch": 8, "encoder_rate": 1, "holdout": 0.25, "cross_weight": 1}
     result = tssl.pretrain_frames(clips / "videos", tmp_path, encoder=encoder, **options)
     assert result.kept["train"]["token_loss"] < result.first["train"]["token_loss"] - 0.05
     assert result.kept["unseen"]["loss"] < result.first["unseen"]["loss"]
+
+
+def test_the_cross_clip_loss_counts_a_tenth_by_default(tmp_path, clips, encoder):
+    figures = tssl.pretrain_frames(clips / "videos", tmp_path, encoder=encoder, steps=0).kept["train"]
+    assert figures["loss"] == pytest.approx(0.1 * figures["cross"] + figures["within"])
 
 
 def test_an_encoder_whose_own_tokens_got_worse_is_not_kept(tmp_path, clips, encoder, monkeypatch):
