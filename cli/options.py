@@ -93,7 +93,7 @@ Seed = Annotated[int, Option(help="The seed of training.", rich_help_panel=_TRAI
 Set = Annotated[
     list[str] | None,
     Option(
-        "--set", metavar="NAME=VALUE", help="Any other setting, as in layers=3.", rich_help_panel=_TRAINING
+        "--set", metavar="NAME=VALUE", help="Any other setting, as in batch=8.", rich_help_panel=_TRAINING
     ),
 ]
 Overwrite = Annotated[

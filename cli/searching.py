@@ -76,7 +76,7 @@ def duplicates(
         Path | None, Option(help="A table: mark the pairs that leak across its splits.")
     ] = None,
     threshold: Annotated[
-        float | None, Option(help="The lowest score of a pair.", show_default="0.24")
+        float | None, Option(help="The lowest score of a pair.", show_default="0.18")
     ] = None,
     json: o.Json = False,
 ) -> None:

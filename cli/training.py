@@ -45,7 +45,10 @@ def pretrain_temporal(
 
 
 def _options(context: typer.Context, kind: type) -> dict[str, Any]:
-    """The options of a command that trains on pixels, as its function's keywords."""
+    """The options of a command that trains on pixels, as its function's keywords.
+
+    Call it before naming that function, whose import takes seconds, so that a typo is refused at once.
+    """
     options = dict(context.params)
     options.pop("json", None)
     training = o.training(
@@ -73,7 +76,8 @@ def pretrain_frames(
     device: o.Device = "auto",
 ) -> None:
     """Stage one: train the encoder contrastively on your videos. Run it again to resume."""
-    result = tssl.pretrain_frames(**_options(context, FrameSettings))
+    options = _options(context, FrameSettings)
+    result = tssl.pretrain_frames(**options)
     tables.show_encoder(result)
     o.exit_if_skipped(result.skipped)
 
@@ -98,7 +102,8 @@ def pretrain_joint(
     device: o.Device = "auto",
 ) -> None:
     """Train encoder and head together, as the paper does. Run it again to resume."""
-    result = tssl.pretrain_joint(**_options(context, JointSettings))
+    options = _options(context, JointSettings)
+    result = tssl.pretrain_joint(**options)
     tables.show_encoder(result)
     tables.show_head(tssl.Head.load(result.path))
     o.exit_if_skipped(result.skipped)
@@ -138,7 +143,8 @@ def pretrain_masked(
     device: o.Device = "auto",
 ) -> None:
     """BEVT: train a video transformer to predict masked tokens. Run it again to resume."""
-    result = tssl.pretrain_masked(**_options(context, MaskedSettings))
+    options = _options(context, MaskedSettings)
+    result = tssl.pretrain_masked(**options)
     tables.show_masked(result)
     o.exit_if_skipped(result.skipped)
 
@@ -167,7 +173,8 @@ def finetune(
     device: o.Device = "auto",
 ) -> None:
     """Train encoder and head, or a video model, with labels; score the test rows. Run it again to resume."""
-    result = tssl.finetune(**_options(context, FinetuneSettings))
+    options = _options(context, FinetuneSettings)
+    result = tssl.finetune(**options)
     (show_json if json else tables.show_finetuned)(result.scores)
     o.exit_if_skipped(result.skipped)
 

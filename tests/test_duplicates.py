@@ -41,3 +41,14 @@ def test_stills_are_compared_by_their_looks(tmp_path):
     assert [(p.video, p.other) for p in tssl.find_duplicates(token_cache(tmp_path, videos))] == [
         ("copy", "v5")
     ]
+
+
+def test_one_action_repeated_in_one_scene_is_no_copy(tmp_path):
+    rng = np.random.default_rng(3)
+    scene, swing = 3 * rng.normal(size=96), np.sin(np.arange(60))[:, None, None] * rng.normal(size=96)
+    videos = {name: scene + swing + 0.3 * rng.normal(size=swing.shape) for name in ("first", "again")}
+    videos |= walks(20, frames=60, views=1, dim=96) | {
+        "copy": videos["first"] + 0.1 * rng.normal(size=swing.shape)
+    }
+    pairs = tssl.find_duplicates(token_cache(tmp_path, videos))
+    assert [(pair.video, pair.other) for pair in pairs] == [("copy", "first")]

@@ -1,7 +1,7 @@
 """BEVT's objective: L_image + lambda x L_video, each a cross-entropy over the tokens at masked positions."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -24,6 +24,8 @@ def masked_tokens(tokens: Tensor, mask: Tensor) -> Tensor:
 
 class StreamTask(PixelTask):
     """One stream. That of the images has clips of one frame, and takes several from a video if it must."""
+
+    measured_videos: ClassVar = {"train": 8, "unseen": 32}  # a clip is costly, and has hundreds of targets
 
     def __init__(self, tokenizer: Tokenizer, frames: int, *arguments: Any) -> None:
         self.tokenizer, self.frames = tokenizer, frames

@@ -131,7 +131,12 @@ def new_engine(
 
 
 def stored_engine(
-    spec: CacheSpec, folder: Path, crops: int, device: torch.device, progress: Progress
+    spec: CacheSpec,
+    folder: Path,
+    crops: int,
+    device: torch.device,
+    progress: Progress,
+    repeatable: bool = True,
 ) -> Engine:
     """The engine that embeds as a cache or an index did; `folder` has its int8 model, if any."""
     if spec.imported:
@@ -146,7 +151,7 @@ def stored_engine(
             f"the weights of {spec.encoder.name} have changed since {folder.parent} was made; "
             "restore them, or extract into a new cache"
         )
-    return float_engine(encoder, spec.encoder.image_size, spec.settings.precision, device, crops)
+    return float_engine(encoder, spec.encoder.image_size, spec.settings.precision, device, crops, repeatable)
 
 
 def embed_frames(

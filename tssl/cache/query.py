@@ -32,7 +32,9 @@ class QueryEmbedder:
         frames = estimate_frames(path, settings.frame_step, settings.fps, span)
         before, self._crops = self._crops, self._crops + frames
         if self._engine is None or before < MIN_CROPS_TO_CONVERT <= self._crops:
-            self._engine = stored_engine(self.spec, self.folder, self._crops, self.device, self.progress)
+            self._engine = stored_engine(
+                self.spec, self.folder, self._crops, self.device, self.progress, repeatable=False
+            )
         chunks, done = [], 0
         self.progress.start("Embedding the query", "frames", frames)
         try:

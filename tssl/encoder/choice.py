@@ -85,11 +85,19 @@ def _agrees(engine: Engine, encoder: nn.Module, size: int | tuple[int, int]) -> 
 
 
 def float_engine(
-    encoder: nn.Module, size: int | tuple[int, int], precision: str, device: torch.device, crops: int
+    encoder: nn.Module,
+    size: int | tuple[int, int],
+    precision: str,
+    device: torch.device,
+    crops: int,
+    repeatable: bool = True,
 ) -> Engine:
-    """An engine for a floating-point precision. Where the hardware lacks that one, fp32 stands in."""
+    """An engine for a floating-point precision. Where the hardware lacks that one, fp32 stands in.
+
+    Engines round bf16 differently, so unless it need not be `repeatable`, even a small job is converted.
+    """
     precision = precision if _runs_here(precision, device) else "fp32"
-    if device.type == "cpu" and (precision == "bf16" or crops >= MIN_CROPS_TO_CONVERT):
+    if device.type == "cpu" and ((precision == "bf16" and repeatable) or crops >= MIN_CROPS_TO_CONVERT):
         from tssl.encoder import openvino_engine
 
         with suppress(TsslError):

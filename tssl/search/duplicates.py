@@ -19,13 +19,13 @@ from tssl.search.build import LayerBuilder
 from tssl.search.layer import Layer
 from tssl.search.windows import HOPS, window_counts
 
-THRESHOLD = 0.24
+THRESHOLD = 0.18
 _WINDOW, _QUERY_WINDOWS, _NEIGHBOURS, _CANDIDATES = 2.0, 3, 60, 8
 _VIDEOS_AT_ONCE = 256
 _EXACT_WINDOWS = 100_000  # up to here, one large matrix product beats an inverted file
 _MIN_LOOK = 0.35  # the cosine of standardised mean tokens, below which a pair is not examined
 _STILL, _SAME_STILL = 1e-3, 0.95  # tokens that move less than this share say nothing by their change
-_MIN_OVERLAP, _MAX_FRAMES = 0.75, 256
+_MIN_OVERLAP, _MAX_FRAMES, _WHITENED_FRAMES = 0.75, 256, 40
 _CONTAINED = 0.95  # a pair that overlaps less is more often a repeated action, so its score is halved
 
 Video = tuple[np.ndarray, np.ndarray]  # tokens and seconds
@@ -69,6 +69,18 @@ def _best_shift(a: np.ndarray, b: np.ndarray) -> int:
     return int(shifts[np.argmax(shared / np.sqrt(np.abs(spread_a * spread_b) + 1e-9))])
 
 
+def _wobbles(tokens: np.ndarray) -> np.ndarray:
+    """What is a recording's own: its quick changes, with every direction of them counting alike.
+
+    A second swing or a slow pan would share the slower changes, and a repeated action the few largest.
+    """
+    changes, whitened = tokens[4:] - 2 * tokens[2:-2] + tokens[:-4], []
+    for block in np.array_split(changes, -(-len(changes) // _WHITENED_FRAMES)):
+        energy, axes = np.linalg.eigh(block @ block.T)
+        whitened.append(axes / np.sqrt(np.maximum(energy, 1e-4 * energy[-1] + 1e-12)) @ axes.T @ block)
+    return np.concatenate(whitened).ravel()
+
+
 def compare(short: Video, long: Video, here: float, there: float, look: float) -> tuple[float, float]:
     """The score and the offset, given that the windows at `here` and `there` look alike."""
     tick = max(
@@ -86,8 +98,7 @@ def compare(short: Video, long: Video, here: float, there: float, look: float) -
     a, b = _at(short, shared), _at(long, shared + offset)
     if len(shared) < 6 or a.var(0).sum() < _STILL * np.vecdot(a, a).mean():
         return look * (look >= _SAME_STILL), offset
-    # Quick wobbles are a recording's own. A second swing or a slow pan would share the slower changes.
-    a, b = ((x[4:] - 2 * x[2:-2] + x[:-4]).ravel() for x in (a, b))
+    a, b = _wobbles(a), _wobbles(b)
     score = float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-9))
     return score if len(shared) >= _CONTAINED * len(times) else score / 2, offset
 

@@ -1,7 +1,7 @@
 """The objectives of stage one (Eq. 2 to 4) and of joint training (Eq. 5), on pixels."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,11 +15,11 @@ from tssl.training.loop import autocast
 from tssl.training.objective import loss_terms, ofl_scores, tsp_scores
 from tssl.tuning.loader import Draw, Loader, epoch_order
 
-_MEASURED_VIDEOS = 32
-
 
 class PixelTask(ABC):
     """Sides are "train" and "unseen": places of videos."""
+
+    measured_videos: ClassVar = {"train": 32, "unseen": 32}
 
     def __init__(self, model: Any, loader: Loader, sides: dict[str, np.ndarray], settings: Any, window: int):
         self.model, self.loader, self.settings, self.window = model, loader, settings, window
@@ -30,7 +30,9 @@ class PixelTask(ABC):
         self._fixed = {}
         for side, videos in sides.items():
             rng = np.random.default_rng(0)
-            crops, draw = loader.crops(self.draw(side, rng.permutation(videos)[:_MEASURED_VIDEOS], rng))
+            crops, draw = loader.crops(
+                self.draw(side, rng.permutation(videos)[: self.measured_videos[side]], rng)
+            )
             with autocast(self.device, settings):
                 self._fixed[side] = self.inputs(crops, draw), draw
 
