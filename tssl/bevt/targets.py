@@ -38,9 +38,8 @@ def choose_tokenizer(
         name = settings.codebook_encoder
         encoder = load_encoder(name, None, progress) if name else backbone.image_encoder()
         book = Codebook(encoder, grid, settings.vocabulary or codebook.VOCABULARY)
-        return Tokenizer(
-            book, book.size, book.vocabulary, device, precision
-        ), f"k-means {encoder.info.weights}"
+        tokenizer = Tokenizer(book, book.size, book.vocabulary, device, precision)
+        return tokenizer, f"k-means {encoder.info.weights}"
     if settings.codebook_encoder:
         raise SettingError("codebook_encoder is for the k-means tokenizer; leave it or the tokenizer out")
     if isinstance(given, nn.Module):
