@@ -33,6 +33,13 @@ def _boxes(size: Sides, window: Sides, shift: Sides) -> list[tuple[np.ndarray, n
     return [(np.stack(boxes), places[tuple(map(slice, shape))].ravel()) for shape, boxes in by_shape.items()]
 
 
+@lru_cache(64)
+def _orders(size: Sides, window: Sides, shift: Sides) -> tuple[np.ndarray, np.ndarray]:
+    """The patches box by box, and the order that undoes it."""
+    order = np.concatenate([boxes.ravel() for boxes, _ in _boxes(size, window, shift)])
+    return order, order.argsort()
+
+
 class WindowAttention(ShiftedWindowAttention3d):
     def define_relative_position_index(self) -> None:
         super().define_relative_position_index()
@@ -40,19 +47,15 @@ class WindowAttention(ShiftedWindowAttention3d):
 
     def forward(self, x: Tensor) -> Tensor:
         """On [clip, time, height, width, dim]."""
-        kinds = _boxes(tuple(map(int, x.shape[1:4])), tuple(self.window_size), tuple(self.shift_size))
-        order = np.concatenate([boxes.ravel() for boxes, _ in kinds])
-        there, back = (torch.from_numpy(index).to(x.device) for index in (order, order.argsort()))
+        layout = tuple(map(int, x.shape[1:4])), tuple(self.window_size), tuple(self.shift_size)
+        kinds, heads = _boxes(*layout), self.num_heads
+        there, back = (torch.from_numpy(index).to(x.device) for index in _orders(*layout))
         qkv, mixed = self.qkv(x.flatten(1, 3).index_select(1, there)), []
         for part, (boxes, places) in zip(qkv.split([b.size for b, _ in kinds], 1), kinds, strict=True):
             inside = torch.from_numpy(places).to(x.device)
             pairs = self.relative_position_index[inside][:, inside]
-            bias = self.relative_position_bias_table.T.index_select(1, pairs.flatten()).view(
-                1, -1, *pairs.shape
-            )
-            q, k, v = part.reshape(-1, len(places), 3, self.num_heads, x.shape[-1] // self.num_heads).permute(
-                2, 0, 3, 1, 4
-            )
-            found = attend(q, k, v, bias)
+            bias = self.relative_position_bias_table.T.index_select(1, pairs.flatten())
+            q, k, v = part.reshape(-1, len(places), 3, heads, x.shape[-1] // heads).permute(2, 0, 3, 1, 4)
+            found = attend(q, k, v, bias.view(1, heads, *pairs.shape))
             mixed.append(found.transpose(1, 2).reshape(-1, boxes.size, x.shape[-1]))
         return self.proj(torch.cat(mixed, 1).index_select(1, back)).view(x.shape)

@@ -1,15 +1,12 @@
 """The default tokenizer: k-means over a frozen encoder's patch tokens, fitted on the user's frames."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tssl.encoder.choice import float_engine
 from tssl.encoder.model import FrameEncoder
-from tssl.encoder.patches import PatchEncoder
-from tssl.errors import TsslError
+from tssl.encoder.patches import PatchEncoder, patch_layers
 from tssl.video import render
 
 VOCABULARY = 1024
@@ -26,9 +23,7 @@ class Codebook(nn.Module):
     def __init__(self, encoder: FrameEncoder, grid: int, vocabulary: int) -> None:
         """It reads the last layer that is as fine as the grid, or as a ViT's patches."""
         super().__init__()
-        layers: Any = getattr(encoder.model, "feature_info", None)
-        if not layers:
-            raise TsslError(f"{encoder.info.name} gives no patch tokens; use a ViT, a Swin or a ResNet")
+        layers = patch_layers(encoder)
         strides = [layers[number]["reduction"] for number in range(len(layers))]
         limit = max(min(strides), min(_COARSEST, encoder.info.image_size // grid))
         layer = max(number for number, stride in enumerate(strides) if stride <= limit)

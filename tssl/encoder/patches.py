@@ -21,6 +21,13 @@ def _positions(stored: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Te
     return torch.cat([prefix, grid.flatten(2).mT], dim=1)
 
 
+def patch_layers(encoder: FrameEncoder) -> Any:
+    """timm's description of each layer that gives patch tokens."""
+    if not hasattr(encoder.model, "forward_intermediates"):
+        raise TsslError(f"{encoder.info.name} gives no patch tokens; use a ViT, a Swin or a ResNet")
+    return encoder.model.feature_info
+
+
 class PatchEncoder(nn.Module):
     """[frame, height, width, 3] uint8 to [frame, row, column, dim], after the final norm."""
 
@@ -29,14 +36,13 @@ class PatchEncoder(nn.Module):
         super().__init__()
         self.encoder = copy.deepcopy(encoder)
         model: Any = self.encoder.model
-        if not hasattr(model, "forward_intermediates"):
-            raise TsslError(f"{encoder.info.name} gives no patch tokens; use a ViT, a Swin or a ResNet")
+        layers = patch_layers(encoder)
         if hasattr(model, "set_input_size") and {height, width} != {encoder.info.image_size}:
             model.set_input_size(img_size=(height, width))
         if encoder.splits and model.pos_embed is not None:
             grids = encoder.model.patch_embed.grid_size, model.patch_embed.grid_size
             model.pos_embed.data = _positions(encoder.model.pos_embed, *grids)
-        check_range("layer", 1 if layer is None else layer, 1, len(model.feature_info))
+        check_range("layer", 1 if layer is None else layer, 1, len(layers))
         self.index = -1 if layer is None else layer - 1
         self.eval().requires_grad_(False)
 

@@ -12,7 +12,7 @@ from tssl.errors import VideoError, check_choice
 from tssl.video import folder_decoder, pyav_decoder
 from tssl.video.frames import DEFAULT_FPS, Frame, LazyFrame
 from tssl.video.isolation import isolated, isolated_call
-from tssl.video.sources import frame_files, is_image
+from tssl.video.sources import frame_files, is_pictures
 
 _STAMP_ROUNDING = 0.001  # Matroska keeps times in whole milliseconds
 
@@ -27,7 +27,7 @@ def as_video_error(path: Path) -> Iterator[None]:
 
 def _decode(path: Path, decoder: str, threads: int, at: float, start: float) -> Iterator[LazyFrame]:
     check_choice("decoder", decoder, ("pyav", "decord"))
-    if path.is_dir() or is_image(path):
+    if is_pictures(path):
         return folder_decoder.decode(path, at)
     if decoder == "decord" and not at:
         from tssl.video import decord_decoder
@@ -79,7 +79,7 @@ def first_frame(path: Path) -> np.ndarray:
 
 def _header(path: Path) -> tuple[float, float]:
     with as_video_error(path):
-        if path.is_dir() or is_image(path):
+        if is_pictures(path):
             return len(frame_files(path)) if path.is_dir() else 1, DEFAULT_FPS
         return pyav_decoder.header_length(path)
 

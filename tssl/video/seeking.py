@@ -14,7 +14,7 @@ from tssl.video import folder_decoder, pyav_decoder
 from tssl.video.frames import DEFAULT_FPS, with_times
 from tssl.video.isolation import alive
 from tssl.video.reader import as_video_error
-from tssl.video.sources import Source, is_image
+from tssl.video.sources import Source, is_pictures
 
 _LANDMARK_GAP = 32  # nearer than this, decoding on is as quick as seeking
 
@@ -34,7 +34,7 @@ def survey(path: Path) -> Survey:
     landmarks: list[list[int]] = []
     with as_video_error(path):
         stamp = source.stamp()
-        if path.is_dir() or is_image(path):
+        if is_pictures(path):
             frames = sum(1 for _, pixels in folder_decoder.decode(path) if pixels().size)
         else:
             with pyav_decoder.open_stream(path) as (container, stream):
@@ -55,7 +55,7 @@ def _from_landmark(
     path: Path, landmark: list[int] | None
 ) -> Generator[tuple[int, Callable[[], np.ndarray]], None, None]:
     """Numbered frames. If a seek does not arrive at the landmark itself, they start from the beginning."""
-    if path.is_dir() or is_image(path):
+    if is_pictures(path):
         yield from enumerate(pixels for _, pixels in folder_decoder.decode(path))
         return
     with pyav_decoder.open_stream(path) as (container, stream):

@@ -46,6 +46,11 @@ def is_image(path: Path) -> bool:
     return _suffix(path.name) in IMAGE_SUFFIXES and path.is_file()
 
 
+def is_pictures(path: Path) -> bool:
+    """Whether a video is a folder of frames or a single image, and so needs no video decoder."""
+    return path.is_dir() or is_image(path)
+
+
 def _frame_names(names: Iterable[str]) -> list[str]:
     """The numbered images, in order of their numbers: 2 comes before 10, and `cover.jpg` is no frame."""
     frames = [n for n in names if _suffix(n) in IMAGE_SUFFIXES and n[0] != "." and re.search("[0-9]", n)]
