@@ -35,7 +35,7 @@ def probe(arguments: Namespace, scratch: Path) -> None:
     features = (centres[labels] + rng.standard_normal((len(labels), 768), np.float32)) @ mixing
     features /= features.std(0)
     train, test, truth = features[:100_000], features[100_000:], np.eye(400, dtype=bool)[labels[:100_000]]
-    strength, reference = 10 / 768, LogisticRegression(C=10 / 768, max_iter=1000)
+    strength, reference = 10 / 768, LogisticRegression(alpha=768 / 10, max_iter=1000)
     usual = seconds(lambda: reference.fit(train, labels[:100_000]))
     started = time.perf_counter()
     fitted = LinearProbe(train, truth, False, pick_device()).fit(strength)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-def _show_run(result: "Run") -> None:
+def _show_run(result: Run) -> None:
     if result.encoder:
         tables.show_encoder(result.encoder)
     tables.show_extraction(result.extraction)

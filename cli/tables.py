@@ -33,14 +33,14 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     out.print(table)
 
 
-def show_extraction(result: "Extraction", verb: str = "extracted") -> None:
+def show_extraction(result: Extraction, verb: str = "extracted") -> None:
     done = f"{len(result.extracted):,} {verb}"
     if result.crops:
         done += f" in {result.seconds:,.0f} s ({result.crops / result.seconds:,.1f} crops/s)"
     say(f"{result.cache.path}: {done}, {result.unchanged:,} unchanged, {len(result.skipped):,} skipped.")
 
 
-def show_head(head: "Head") -> None:
+def show_head(head: Head) -> None:
     say(f"{head.path}: the weights of step {head.manifest['step']:,}.")
     for side, scores in head.pretext.items():
         say(f"  {scores['videos']:,} {side} videos: {pretext_text(scores)}")
@@ -48,7 +48,7 @@ def show_head(head: "Head") -> None:
         say("  No video was held out, so these scores may come from memorising.")
 
 
-def show_encoder(result: "TrainedEncoder") -> None:
+def show_encoder(result: TrainedEncoder) -> None:
     side = "unseen" if "unseen" in result.kept else "train"
     first, kept = result.first[side], result.kept[side]
     say(f"{result.path}: the weights of step {result.kept['step']:,}. On {side} videos:")
@@ -57,7 +57,7 @@ def show_encoder(result: "TrainedEncoder") -> None:
     say(f"  cosine to the starting encoder's tokens: {kept['cosine']:.3f}")
 
 
-def show_masked(result: "MaskedEncoder") -> None:
+def show_masked(result: MaskedEncoder) -> None:
     side = "unseen" if "unseen" in result.kept else "train"
     say(f"{result.path} is the image stream, and {result.video} the video model; each serves as --encoder.")
     say(f"Masked tokens of {side} videos that are guessed right at step {result.kept['step']:,}, in percent:")
@@ -131,7 +131,7 @@ def show_robustness(scores: dict[str, dict[str, dict[str, float]]]) -> None:
     show_table(("frames", "static R@1", "drop (%)", "fused R@1", "drop (%)"), rows)
 
 
-def show_hits(hits: "list[Hit]") -> None:
+def show_hits(hits: list[Hit]) -> None:
     for rank, hit in enumerate(hits, 1):
         time = "" if hit.start is None else f"  {hit.start:.1f} to {hit.end:.1f} s"
         say(f"{rank:>3}  {hit.score:6.3f}  {hit.video}{time}")
@@ -165,7 +165,7 @@ def show_info(info: dict[str, Any]) -> None:
             say(f"{name:<12}{text}")
 
 
-def show_ablation(result: "Ablation", folder: Path) -> None:
+def show_ablation(result: Ablation, folder: Path) -> None:
     header, *rows = result.cells()
     say(result.title, "bold")
     show_table(header, rows)

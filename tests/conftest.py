@@ -14,6 +14,11 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    """Deprecation warnings are errors in child processes too: decoders, commands and notebooks."""
+    os.environ["PYTHONWARNINGS"] = ",".join(config.getini("filterwarnings"))
+
+
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path_factory, monkeypatch):
     """What a command writes by default stays out of the checkout."""

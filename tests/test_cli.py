@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import shutil
@@ -120,6 +121,14 @@ def test_quick_commands_import_nothing_slow(clips, finished, arguments):
     assert not imported & {"torch", "timm", "sklearn", "zarr", "openvino", "av"}
 
 
+@pytest.mark.parametrize("name", [name for name in tssl.__all__ if name != "TsslError"])
+def test_public_signatures_can_be_read(name):
+    """An annotation that names a class which is imported only for type checking would raise NameError."""
+    public = getattr(tssl, name)
+    methods = [getattr(public, method) for method in vars(public) if not method.startswith("_")]
+    assert all(inspect.signature(call) for call in (public, *methods) if callable(call))
+
+
 def test_a_built_wheel_runs_outside_the_checkout(tmp_path, clips, encoder):
     source = tmp_path / "source"
     for name in ("tssl", "cli"):
@@ -127,11 +136,18 @@ def test_a_built_wheel_runs_outside_the_checkout(tmp_path, clips, encoder):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     modules = {str(file.relative_to(source)).replace("cli/", "tssl_cli/") for file in source.rglob("*.py")}
-    pip, offline = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-index"]
-    subprocess.run([*pip, "wheel", *offline, "--no-build-isolation", "-w", tmp_path, source], check=True)
+    uv, here = (
+        [sys.executable, "-m", "uv", "--quiet", "--offline", "--no-cache"],
+        ["--python", sys.executable],
+    )
+    subprocess.run(
+        [*uv, "build", *here, "--wheel", "--no-build-isolation", "-o", tmp_path, source], check=True
+    )
     (wheel,) = tmp_path.glob("temporal_ssl-*.whl")
     assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")} == modules
-    subprocess.run([*pip, "install", *offline, "--target", tmp_path / "site", wheel], check=True)
+    subprocess.run(
+        [*uv, "pip", "install", *here, "--no-deps", "--target", tmp_path / "site", wheel], check=True
+    )
     arguments = ["run", clips / "videos", "--out", "out", "--encoder", encoder, "--steps", "2"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run(

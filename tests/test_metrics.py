@@ -53,7 +53,7 @@ def test_top_5_and_weighted_knn_are_scikit_learn_s():
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_the_probe_is_scikit_learn_s(dim, strength, multi_label):
     features, labels, truth = blobs(300, dim)
-    reference = LogisticRegression(C=strength, max_iter=5000, tol=1e-8)
+    reference = LogisticRegression(alpha=1 / strength, max_iter=5000, tol=1e-8)
     if multi_label:
         labels = truth = truth | np.roll(truth, 1, axis=0)
         reference = OneVsRestClassifier(reference)

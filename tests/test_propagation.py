@@ -194,13 +194,16 @@ def test_results_never_replace_what_is_the_user_s(tmp_path, encoder):
     (joints := tmp_path / "joints.json").write_text("[[1, 2]]")
     write_video(video := tmp_path / "clip.mp4", frames)
     tssl.propagate_masks(video, out, first=first, encoder=encoder, size=64)
-    for name in ("...mp4", "out/own.mp4"):
+    for name in ("...mp4", "linked.mp4", "out/own.mp4"):
         shutil.copy(video, tmp_path / name)
+    (out / "linked").symlink_to(tmp_path)
+    tssl.propagate_masks(tmp_path / "...mp4", out, first=first, encoder=encoder, size=64)
+    assert (out / "...mp4/00001.png").is_file()  # not in the folder above
     before = sorted(tmp_path.rglob("*"))
     for source, mask, message in [
         (video, out / "clip/00000.png", "would be replaced"),
         (out / "own.mp4", first, "not a result of tssl"),
-        (tmp_path / "...mp4", first, "cannot name its results"),
+        (tmp_path / "linked.mp4", first, "cannot name its results"),
         (video, joints, "mask is unreadable"),
     ]:
         with pytest.raises(TsslError, match=message):

@@ -15,7 +15,7 @@ from typing import Any
 
 from tssl.errors import TsslError
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 FORMAT = 1
 STALE_SECONDS = 3600  # a temporary file this old was left by a kill

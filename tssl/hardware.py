@@ -12,7 +12,7 @@ from tssl.launch import under_torchrun
 
 def core_count() -> int:
     """Cores that this process may use: Slurm and `taskset` narrow them, and torchrun's ranks share them."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     return max(1, cores // int(os.environ["LOCAL_WORLD_SIZE"])) if under_torchrun() else cores
 
 
@@ -48,7 +48,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def has_int8() -> bool:
-    """Whether the CPU has int8 dot products. Without them OpenVINO's int8 is slower than its fp32."""
+    """Whether the CPU has int8 dot products. They add in 32 bits, so 8-bit weights cannot overflow."""
     return _cpu_has("avx512_vnni", "avx_vnni", "amx_int8", "dot")
 
 

@@ -29,10 +29,10 @@ _EXTRACT_FIELDS = {field.name for field in fields(ExtractSettings)} - {"seed"}
 @dataclass(frozen=True)
 class Run:
     extraction: Extraction
-    head: "Head"
+    head: Head
     index: VideoIndex
     scores: dict[str, Any] | None  # as from `evaluate`, if there was a table
-    encoder: "TrainedEncoder | None"  # if stage one ran
+    encoder: TrainedEncoder | None  # if stage one ran
 
 
 def run(

@@ -1,9 +1,6 @@
 """How long jobs report. The library never prints: callers pass a subclass of `Progress`."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class Progress:
@@ -25,7 +22,7 @@ class Progress:
 SILENT = Progress()
 
 
-def tracked(items: Sequence[T], label: str, unit: str, progress: Progress) -> Iterator[T]:
+def tracked[T](items: Sequence[T], label: str, unit: str, progress: Progress) -> Iterator[T]:
     """The items, as one phase."""
     progress.start(label, unit, len(items))
     try:

@@ -6,7 +6,7 @@ loss of the whole batch, so BatchNorm and contrastive negatives see what one pro
 
 import atexit
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,6 @@ from torch import Tensor
 
 from tssl.hardware import pick_device
 from tssl.launch import under_torchrun
-
-T = TypeVar("T")
 
 
 def join(device_name: str) -> torch.device:
@@ -46,7 +44,7 @@ def on_first(write: Callable[[], object]) -> None:
     collect(None)
 
 
-def collect(value: T) -> list[T]:
+def collect[T](value: T) -> list[T]:
     """Every rank's value, in order of rank."""
     values = [value] * count()
     if count() > 1:

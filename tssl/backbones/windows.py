@@ -15,7 +15,7 @@ from torchvision.models.video.swin_transformer import ShiftedWindowAttention3d
 
 from tssl.backbones.attention import attend
 
-Sides = tuple[int, ...]  # time, height, width
+type Sides = tuple[int, ...]  # time, height, width
 
 
 @lru_cache(64)

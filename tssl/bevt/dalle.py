@@ -60,7 +60,7 @@ class DalleTokens(nn.Module):
             self.vocabulary, hidden = len(state["blocks.output.conv.w"]), len(state["blocks.input.w"])
             blocks = len({name.split(".")[2] for name in state if name.startswith("blocks.group_1.")})
             self.encoder = dall_e.Encoder(n_hid=hidden, n_blk_per_group=blocks, vocab_size=self.vocabulary)
-        except (AttributeError, KeyError, TypeError, ZeroDivisionError):
+        except AttributeError, KeyError, TypeError, ZeroDivisionError:
             raise TsslError(f"{path} holds no encoder of DALL-E; {_WAY_OUT}") from None
         if faults := fit_faults(state, self.encoder.state_dict()):
             cause = (

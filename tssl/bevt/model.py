@@ -66,7 +66,7 @@ class MaskedModel(nn.Module):
         for stream in (self.image, self.video):
             stream.mask_token.requires_grad_(not frozen)
 
-    def train(self, mode: bool = True) -> "MaskedModel":
+    def train(self, mode: bool = True) -> MaskedModel:
         super().train(mode).encoder.eval()  # as in every trainer, no path is dropped
         return self
 

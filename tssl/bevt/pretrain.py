@@ -43,7 +43,7 @@ from tssl.video.views import Augmentation
 
 _WARM_UP = 10 / 150  # of the steps, as in the authors' configuration
 
-Sides = dict[str, np.ndarray]
+type Sides = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class MaskedSettings(EncoderTraining):
         check_range("vocabulary", 2 if self.vocabulary is None else self.vocabulary, 2, MAX_VOCABULARY)
         check_range("clip_norm", self.clip_norm, 1e-3)
 
-    def for_images(self, joint_steps: int) -> "MaskedSettings":
+    def for_images(self, joint_steps: int) -> MaskedSettings:
         steps = joint_steps // 2 if self.image_steps is None else self.image_steps
         return replace(self, batch=self.image_batch, steps=steps)
 

@@ -84,5 +84,5 @@ def fit_codebook(tokenizer: Tokenizer, crops: Tensor, seed: int, path: Path, res
         ranks.on_first(lambda: write_file(path, safetensors.torch.save(book.fit(crops, *how))))
     try:
         book.load_state_dict(book.state_dict() | safetensors.torch.load_file(path))
-    except (OSError, RuntimeError, safetensors.SafetensorError):
+    except OSError, RuntimeError, safetensors.SafetensorError:
         raise TsslError(f"{path} is missing or damaged; restore it, or train into a new folder") from None

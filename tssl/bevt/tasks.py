@@ -78,7 +78,7 @@ class StreamTask(PixelTask):
         """The accuracy of guessing the commonest of these very tokens, and of copying the nearest one."""
         tokens, masks = self._whole(own, draw).cpu().numpy(), np.concatenate(draw.targets["mask"])
         masks = masks.repeat(self.frames // masks.shape[1], 1)
-        copied = np.stack(list(map(nearest_visible, tokens, masks)))
+        copied = np.stack(list(map(nearest_visible, tokens, masks, strict=True)))
         return {
             "commonest": 100 * np.bincount(tokens[masks]).max() / masks.sum(),
             "nearest": 100 * (copied == tokens)[masks].mean(),

@@ -22,7 +22,7 @@ class Tokenizer:
     size: int
     vocabulary: int
     device: torch.device
-    precision: str | None = None  # None: as it is, since tracing may freeze a branch of a user's code
+    precision: str | None = None  # None: as it is, since a user's code may branch on its input
     crops: int = 0  # about how many it will see, which decides whether a faster engine pays
 
     @cached_property

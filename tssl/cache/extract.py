@@ -61,7 +61,7 @@ def _note_missing(cache: FeatureCache, sources: list[Source], progress: Progress
 
 
 def _announce(
-    out: Path, spec: CacheSpec, engine: "Engine", videos: int, crops: int, progress: Progress
+    out: Path, spec: CacheSpec, engine: Engine, videos: int, crops: int, progress: Progress
 ) -> None:
     size = 2 * crops * spec.encoder.dim
     free = shutil.disk_usage(
@@ -78,7 +78,7 @@ def _announce(
 def _fill(
     result: Extraction,
     spec: CacheSpec,
-    engine: "Engine",
+    engine: Engine,
     jobs: list[Job],
     crops: dict[str, int],
     progress: Progress,

@@ -42,7 +42,7 @@ def kept_frames(path: Path, spec: CacheSpec, limit: int | None = None, **options
         yield Frame(frame.seconds, shrunk(pixels, spec.encoder))
 
 
-def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame, None, None]:
+def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame]:
     """`options` are `limit`, and those of `read_frames`."""
     return isolated(kept_frames, path, spec, **options)
 

@@ -95,7 +95,7 @@ class Shard:
     count: int = 1
 
     @classmethod
-    def of(cls, text: str | None) -> "Shard":
+    def of(cls, text: str | None) -> Shard:
         """From "I/N". Under torchrun, each rank takes a share of that."""
         found = re.fullmatch(r"(\d+)/(\d+)", text or "0/1")
         if not found or int(found[1]) >= int(found[2]):

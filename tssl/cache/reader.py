@@ -10,7 +10,7 @@ from dataclasses import asdict
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from tssl.cache.spec import CacheSpec
 from tssl.cache.timeline import Timeline
 from tssl.errors import TsslError
 
-T = TypeVar("T")
 _MAX_OPEN_PARTS = 10_000  # Linux allows a process 65,530 maps
 
 
@@ -58,7 +57,7 @@ class FeatureCache:
         self.frame_counts = np.array([v.frames for v in self.catalogue.videos.values()], dtype=np.int64)
 
     @classmethod
-    def open(cls, path: "PathLike | FeatureCache") -> "FeatureCache":
+    def open(cls, path: PathLike | FeatureCache) -> FeatureCache:
         return path if isinstance(path, FeatureCache) else cls(Path(path))
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
@@ -85,7 +84,7 @@ class FeatureCache:
             if collecting:
                 gc.enable()
 
-    def _following(self, read: Callable[[], T]) -> T:
+    def _following[T](self, read: Callable[[], T]) -> T:
         """`read()`, once more if a compaction has moved the tokens since the cache was opened."""
         with self._lock:
             while True:

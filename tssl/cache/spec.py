@@ -51,7 +51,7 @@ class CacheSpec:
     imported: bool = False  # by `tssl import`, so that no further video can be embedded
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "CacheSpec":
+    def from_json(cls, stored: dict[str, Any]) -> CacheSpec:
         settings = stored["settings"] | {"augmentation": Augmentation(**stored["settings"]["augmentation"])}
         return cls(ExtractSettings(**settings), EncoderInfo(**stored["encoder"]), stored["imported"])
 

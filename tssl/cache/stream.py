@@ -42,16 +42,14 @@ class Chunk:
     ends: bool
 
 
-Event = Opened | Chunk | VideoError
+type Event = Opened | Chunk | VideoError
 
 
 class _Stopped(Exception):
     pass
 
 
-def stream_tokens(
-    spec: CacheSpec, engine: Engine, jobs: Sequence[Job]
-) -> Generator[tuple[Job, Event], None, None]:
+def stream_tokens(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Generator[tuple[Job, Event]]:
     """Decode each video once. Videos interleave; each ends with its last chunk or with one error."""
     cores = core_count()
     # A CPU engine needs most cores itself; a GPU needs them all to decode for it.

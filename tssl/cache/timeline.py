@@ -28,7 +28,7 @@ def on_clock(seconds: np.ndarray, rate: float | None) -> tuple[np.ndarray, bool]
 class Timeline:
     """A cache's videos at `rate`: faster ones are thinned, and slower ones are not `steady`."""
 
-    def __init__(self, cache: "FeatureCache", rate: float | None) -> None:
+    def __init__(self, cache: FeatureCache, rate: float | None) -> None:
         self.lengths, self.steady = cache.frame_counts.copy(), np.ones(len(cache), bool)
         self._starts, maps, size = np.full(len(cache), -1), [np.zeros(1, np.int32)], 1
         runs = [

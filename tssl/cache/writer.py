@@ -71,7 +71,7 @@ class CacheWriter:
         self._sweep()
         self._reset()
 
-    def __enter__(self) -> "CacheWriter":
+    def __enter__(self) -> CacheWriter:
         return self
 
     def __exit__(self, *_: object) -> None:

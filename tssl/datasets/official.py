@@ -79,7 +79,7 @@ def _records(path: Path, *columns: str) -> Iterator[list[str]]:
     try:
         entries: Any = json.loads(read_text(path))
         yield from [[str(entry[name]) for name in columns] for entry in entries]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise TsslError(
             f"{path} is not a JSON list with {' and '.join(columns)}; download it again"
         ) from None
@@ -89,7 +89,7 @@ def _clip_name(path: Path, video: str, start: str, end: str) -> str:
     """As the official download scripts of Kinetics and HVU name a clip."""
     try:
         return f"{video}_{int(float(start)):06}_{int(float(end)):06}.mp4"
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise TsslError(f"{path}: the times of {video} are not numbers; use the official file") from None
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from tssl.artefact import read_json
 from tssl.errors import TsslError, first_line
 
-State = dict[str, Tensor]
+type State = dict[str, Tensor]
 
 # Training checkpoints hold their options and a few NumPy numbers. Making these runs none of a file's code.
 _SCALAR = np.float64().__reduce__()[0]

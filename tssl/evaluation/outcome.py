@@ -29,7 +29,7 @@ class Outcome:
     gait: dict[str, dict[str, float]] | None
 
     @classmethod
-    def of(cls, blocks: Blocks, mix: Mix, protocol: Protocol, device: torch.device = _CPU) -> "Outcome":
+    def of(cls, blocks: Blocks, mix: Mix, protocol: Protocol, device: torch.device = _CPU) -> Outcome:
         """Each fold fits everything on its own gallery."""
         _, truth, multi_label = protocol.labels
         rows, groups = np.array(protocol.rows), np.array([row.group for row in protocol.rows])

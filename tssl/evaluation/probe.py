@@ -68,7 +68,7 @@ class LinearProbe:
             for_bias += errors.sum(0)
         return loss, for_weights, for_bias
 
-    def fit(self, strength: float) -> "LinearProbe":
+    def fit(self, strength: float) -> LinearProbe:
         count = len(self.truth)
         # In these coordinates the loss curves about equally in every direction.
         scale = (0.5 * self.curvature * self.variance[:, None] + 1 / (strength * count)).rsqrt()

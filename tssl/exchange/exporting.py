@@ -1,5 +1,7 @@
 """`tssl export`: frame tokens to HDF5, and video vectors to HDF5, NumPy or Parquet."""
 
+from __future__ import annotations  # signatures name `Head`, which is too slow to import here
+
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -53,7 +55,7 @@ def _write_parquet(file: BinaryIO, videos: list[str], vectors: np.ndarray, about
 def export(
     cache: PathLike | FeatureCache,
     out: PathLike,
-    head: "PathLike | Head | None" = None,
+    head: PathLike | Head | None = None,
     *,
     feature: str | None = None,
     overwrite: bool = False,

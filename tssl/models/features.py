@@ -19,10 +19,10 @@ READOUT_CLIPS = 10
 _VIDEOS_AT_ONCE = 64
 
 # Each [video, its own width]; and "motion", [video]: the variance of a video's tokens over time.
-Blocks = dict[str, np.ndarray]
+type Blocks = dict[str, np.ndarray]
 
 
-def load_head(head: "PathLike | Head | None", device: str) -> "Head | None":
+def load_head(head: PathLike | Head | None, device: str) -> Head | None:
     if head is None:
         return None
     from tssl.hardware import pick_device
@@ -54,7 +54,7 @@ def block_frames(block: str, length: int, settings: TemporalSettings, count: int
 
 
 def token_blocks(
-    videos: Iterable[tuple[np.ndarray, np.ndarray]], head: "Head | None", count: int = READOUT_CLIPS
+    videos: Iterable[tuple[np.ndarray, np.ndarray]], head: Head | None, count: int = READOUT_CLIPS
 ) -> Blocks:
     """The static and drift blocks, and a head's over `count` clips, of tokens and their times."""
     static: list[np.ndarray] = []
@@ -99,7 +99,7 @@ def _in_groups(video_ids: list[str], progress: Progress) -> Iterator[list[str]]:
 
 
 def cache_blocks(
-    cache: FeatureCache, video_ids: list[str], head: "Head | None", progress: Progress = SILENT
+    cache: FeatureCache, video_ids: list[str], head: Head | None, progress: Progress = SILENT
 ) -> Blocks:
     """The blocks of cached videos, from view 0."""
     if head is not None:

@@ -25,7 +25,7 @@ class Mix:
     adapts: bool = False  # every block but static is scaled by `motion_scale`
 
 
-def feature_mixes(head: "Head | None", cache: FeatureCache) -> dict[str, Mix]:
+def feature_mixes(head: Head | None, cache: FeatureCache) -> dict[str, Mix]:
     mixes = {"static": Mix({"static": 1.0}), "drift": Mix({"static": 1.0, "drift": 1.0})}
     if head is None:  # a video model's mean token has the motion in it, and a video of one clip has no drift
         return mixes | {"fused": mixes["static" if cache.spec.encoder.frames > 1 else "drift"]}
@@ -55,7 +55,7 @@ class Fusion:
     statistics: Blocks  # each [2, width]: mean and spread
 
     @classmethod
-    def fit(cls, blocks: Blocks, mix: Mix) -> "Fusion":
+    def fit(cls, blocks: Blocks, mix: Mix) -> Fusion:
         scale = motion_scale(blocks) if mix.adapts else 1.0
         weights = {name: w if name == "static" else w * scale for name, w in mix.weights.items()}
         statistics = {}

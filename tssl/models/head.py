@@ -59,8 +59,8 @@ class Head:
 
     @classmethod
     def load(
-        cls, path: "PathLike | Head", model: ModelFactory | None = None, device: torch.device | str = "cpu"
-    ) -> "Head":
+        cls, path: PathLike | Head, model: ModelFactory | None = None, device: torch.device | str = "cpu"
+    ) -> Head:
         """`model` is needed for a head that was trained with one: no code is stored with the weights."""
         if isinstance(path, Head):
             path.model.to(device)

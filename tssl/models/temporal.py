@@ -12,7 +12,7 @@ from tssl.pretext.samplers import CLIP_FRAMES
 from tssl.pretext.settings import TemporalSettings
 
 # Takes the tokens' dimension; its module maps [clip, 8, dim] to [clip, 8, any width].
-ModelFactory = Callable[[int], nn.Module]
+type ModelFactory = Callable[[int], nn.Module]
 
 
 class ChannelDropout(nn.Module):

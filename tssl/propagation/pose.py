@@ -49,7 +49,7 @@ def read_joints(path: Path) -> np.ndarray:
             and np.isfinite(joints).all()
         ):
             return joints[None]
-    except (ValueError, TypeError, KeyError, OSError, scipy.io.matlab.MatReadError):
+    except ValueError, TypeError, KeyError, OSError, scipy.io.matlab.MatReadError:
         pass
     raise VideoError(path, f"it holds no joints; write up to {MAX_JOINTS} as JSON, such as [[x, y], [x, y]]")
 

@@ -13,7 +13,8 @@ _MAX_NAMED = 40
 
 
 def _png(figure: Figure) -> bytes:
-    with warnings.catch_warnings(action="ignore"):  # a label may have letters that the font lacks
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # a label may be in any script
         figure.savefig(image := io.BytesIO(), format="png", dpi=110)
     return image.getvalue()
 

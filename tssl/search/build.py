@@ -3,6 +3,8 @@
 The manifest names the folders in use. New ones are filled beside them, so the old index answers meanwhile.
 """
 
+from __future__ import annotations  # signatures name `Head`, which is too slow to import here
+
 import re
 import shutil
 import uuid
@@ -48,14 +50,14 @@ _MAX_WINDOWS_A_FRAME = 200
 _OWN_FOLDER = re.compile(r"(videos|moments|model)-[0-9a-f]{16}")
 
 
-def _head_key(head: "Head | None") -> Any:
+def _head_key(head: Head | None) -> Any:
     return head and [head.manifest["weights"], asdict(head.settings)]
 
 
 @dataclass
 class LayerBuilder:
     cache: FeatureCache
-    head: "Head | None"
+    head: Head | None
     window: float
     exact: bool
     progress: Progress
@@ -137,9 +139,7 @@ class LayerBuilder:
         return layer
 
 
-def _write_model(
-    out: Path, cache: FeatureCache, head: "Head | None", rebuild: bool, progress: Progress
-) -> str:
+def _write_model(out: Path, cache: FeatureCache, head: Head | None, rebuild: bool, progress: Progress) -> str:
     """A folder with what a file query needs: the head, and the encoder unless the hub has it."""
     spec = cache.spec
     name = f"model-{fingerprint([cache.fingerprint([]), cache.trials, _head_key(head)])}"
@@ -164,7 +164,7 @@ def _write_model(
 def build_index(
     cache: PathLike | FeatureCache,
     out: PathLike,
-    head: "PathLike | Head | None" = None,
+    head: PathLike | Head | None = None,
     *,
     window: float | None = None,
     recall: float | None = None,

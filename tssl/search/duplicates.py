@@ -28,7 +28,7 @@ _STILL, _SAME_STILL = 1e-3, 0.95  # tokens that move less than this share say no
 _MIN_OVERLAP, _MAX_FRAMES, _WHITENED_FRAMES = 0.75, 256, 40
 _CONTAINED = 0.95  # a pair that overlaps less is more often a repeated action, so its score is halved
 
-Video = tuple[np.ndarray, np.ndarray]  # tokens and seconds
+type Video = tuple[np.ndarray, np.ndarray]  # tokens and seconds
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """`tssl retrieve`. An index holds all that a query needs, except weights that the hub has."""
 
+from __future__ import annotations  # signatures name `Head`, which is too slow to import here
+
 import difflib
 import math
 import os
@@ -53,7 +55,7 @@ class Query:
 class VideoIndex:
     """Several threads may query it at once."""
 
-    def __init__(self, path: Path, head: "Head | None", device: str, progress: Progress) -> None:
+    def __init__(self, path: Path, head: Head | None, device: str, progress: Progress) -> None:
         self.path, self._head, self._device, self._progress = path, head, device, progress
         self._manifest = read_manifest(path, "index")
         if not self._manifest["layers"]:
@@ -65,12 +67,12 @@ class VideoIndex:
     @classmethod
     def open(
         cls,
-        path: "PathLike | VideoIndex",
+        path: PathLike | VideoIndex,
         *,
-        head: "Head | None" = None,
+        head: Head | None = None,
         device: str = "auto",
         progress: Progress = SILENT,
-    ) -> "VideoIndex":
+    ) -> VideoIndex:
         """`head` is needed only for file queries with a head of your own model."""
         return path if isinstance(path, VideoIndex) else cls(Path(path), head, device, progress)
 
@@ -123,7 +125,7 @@ class VideoIndex:
         return self._fused(self._of_file(Query(video), self.videos).vectors[0])
 
     @cached_property
-    def _embedder(self) -> "QueryEmbedder":
+    def _embedder(self) -> QueryEmbedder:
         from tssl.cache.query import QueryEmbedder
 
         spec = CacheSpec.from_json(self._manifest)

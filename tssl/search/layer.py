@@ -27,7 +27,7 @@ _CHECKED_BYTES = 2**28  # a larger file is checked by `tssl index`, and not at e
 
 
 def row_blocks(
-    rows: Iterable[tuple[np.ndarray, np.ndarray]], head: "Head | None", window: float
+    rows: Iterable[tuple[np.ndarray, np.ndarray]], head: Head | None, window: float
 ) -> Iterator[Blocks]:
     rows = iter(rows)
     while some := list(islice(rows, _ROWS_AT_ONCE if window else _ROWS_AT_ONCE // 4)):
@@ -60,7 +60,7 @@ class Layer:
     @classmethod
     def fit(
         cls, sample: Blocks, mixes: dict[str, Mix], key: str, window: float, rows: int, exact: bool
-    ) -> "Layer":
+    ) -> Layer:
         """An empty layer. Appearance and motion both get some weight, so a query can ask for either."""
         fused = Fusion.fit(sample, mixes["fused"]).weights
         motion = 1 - fused["static"] / sum(fused.values())
@@ -72,7 +72,7 @@ class Layer:
         return cls(Table(key, window, weights, motion, rows), fusion, store)
 
     @classmethod
-    def read(cls, folder: Path, to_change: bool = False) -> "Layer":
+    def read(cls, folder: Path, to_change: bool = False) -> Layer:
         """Unless it is to change, the vectors are mapped, so that one query does not first copy them all."""
         try:
             table, files = Table(**read_json(folder / _TABLE)), [folder / _VECTORS, folder / _STATISTICS]
@@ -83,7 +83,7 @@ class Layer:
             return cls(
                 table, Fusion(table.weights, safetensors.numpy.load_file(files[1])), VectorStore(index)
             )
-        except (RuntimeError, OSError, TypeError, safetensors.SafetensorError):
+        except RuntimeError, OSError, TypeError, safetensors.SafetensorError:
             raise TsslError(f"{folder} is missing or damaged; run `tssl index` again") from None
 
     def write(self, folder: Path) -> None:

@@ -25,13 +25,13 @@ class VectorStore:
         self._gpu_lock = threading.Lock()  # a GPU index serves one thread at a time
 
     @classmethod
-    def over(cls, vectors: np.ndarray) -> "VectorStore":
+    def over(cls, vectors: np.ndarray) -> VectorStore:
         store = cls(faiss.IndexFlatIP(vectors.shape[1]))
         store.add(vectors)
         return store
 
     @classmethod
-    def trained(cls, sample: np.ndarray, expected: int) -> "VectorStore":
+    def trained(cls, sample: np.ndarray, expected: int) -> VectorStore:
         """An empty inverted file with a byte for each number, for about `expected` vectors like these."""
         lists = max(1, min(round(math.sqrt(expected)), len(sample) // 39))  # FAISS wants 39 rows a list
         index: Any = faiss.index_factory(sample.shape[1], f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)

@@ -17,7 +17,7 @@ FIRST_PHASE = "image_stream"  # a folder with the checkpoint and metrics of a ru
 
 _UNRECORDED = {"cross_weight": 1.0}  # what a manifest without this setting was trained with
 
-Status = Literal["new", "unfinished", "finished", "replaced", "outdated"]
+type Status = Literal["new", "unfinished", "finished", "replaced", "outdated"]
 
 
 def conflict(stored: Mapping[str, Any], decides: Mapping[str, Any], out: Path, overwrite: bool) -> bool:

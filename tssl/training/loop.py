@@ -50,7 +50,7 @@ class Schedule:
     title: str = "Training"
 
     @classmethod
-    def of(cls, settings: Optimisation, epoch_clips: int, **options: Any) -> "Schedule":
+    def of(cls, settings: Optimisation, epoch_clips: int, **options: Any) -> Schedule:
         steps, epoch = settings.total_steps(epoch_clips), settings.epoch_steps(epoch_clips)
         every = max(25, epoch if settings.schedule == "plateau" else steps // 8)
         return cls(settings, steps, steps // 16, every, **options)  # the paper warms up for 5 epochs of 80

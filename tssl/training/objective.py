@@ -13,7 +13,7 @@ from tssl.pretext import losses, samplers
 from tssl.pretext.batches import Batch
 
 # A further term of the objective. The model maps `clips.tokens` to [clip, 8, width].
-Loss = Callable[[TemporalModel, Batch], Tensor]
+type Loss = Callable[[TemporalModel, Batch], Tensor]
 
 PRETEXT_SCORES = ("ofl_ap", "ofl_chance", "tsp_top1", "tsp_chance")
 PROTOCOL_CLIPS = 2048

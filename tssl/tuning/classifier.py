@@ -80,7 +80,7 @@ class Classifier:
     window: int  # how many of those a clip is spread over
 
     @classmethod
-    def load(cls, path: PathLike, device: str = "auto") -> "Classifier":
+    def load(cls, path: PathLike, device: str = "auto") -> Classifier:
         path = Path(path)
         stored = read_manifest(path, "classifier")
         if not stored["weights"]:
@@ -142,7 +142,7 @@ class Classifier:
             progress.finish()
         return found
 
-    def predict(self, videos: PathLike, progress: Progress = SILENT) -> "Predictions":
+    def predict(self, videos: PathLike, progress: Progress = SILENT) -> Predictions:
         """Classify a video, a folder of them, or a list."""
         collection = Collection.of(find_videos(videos), self.spec, None, progress)
         collection.rate = self.rate

@@ -46,7 +46,7 @@ class Collection:
         folder: Path | None,
         progress: Progress,
         unit: str = "videos",
-    ) -> "Collection":
+    ) -> Collection:
         """Decode each video once, and leave out those that fail. `folder` remembers them for a rerun."""
         stored = read_json(folder / SURVEYS) if folder and (folder / SURVEYS).exists() else {}
 

@@ -19,7 +19,7 @@ from tssl.video import render
 from tssl.video.views import Augmentation, plan_view
 
 # A clip's frames, and a text that seeds it, to its crops: each [frame, height, width, 3] uint8.
-Cropper = Callable[[Tensor, str], Tensor]
+type Cropper = Callable[[Tensor, str], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Draw:
     frames: np.ndarray  # [video, clip, frame]; each clip is augmented on its own
     targets: dict[str, np.ndarray] = field(default_factory=dict)  # each [video, ...]
 
-    def rows(self, kept: np.ndarray) -> "Draw":
+    def rows(self, kept: np.ndarray) -> Draw:
         return Draw(
             self.key, self.videos[kept], self.frames[kept], {k: v[kept] for k, v in self.targets.items()}
         )
@@ -80,7 +80,7 @@ class Loader:
         self._pool = ThreadPoolExecutor(max(2, core_count() // 4) if device.type == "cpu" else core_count())
         self._pending: dict[str, list[Future[Tensor]]] = {}
 
-    def __enter__(self) -> "Loader":
+    def __enter__(self) -> Loader:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -42,7 +42,7 @@ class Start:
         progress: Progress,
         backbone: str | None = None,
         load: Callable[..., FrameEncoder] = load_encoder,
-    ) -> "Start":
+    ) -> Start:
         """Takes `TOKEN_OPTIONS` out of `options`. A `backbone` has its own default encoder."""
         given = {name: value for name in TOKEN_OPTIONS if (value := options.pop(name, None)) is not None}
         if backbone is not None:

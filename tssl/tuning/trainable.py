@@ -83,7 +83,7 @@ class TrainableEncoder(nn.Module):
             trunk = _Trunk(encoder, frozen).eval()
             self._engine = float_engine(trunk, encoder.info.image_size, precision, device, crops)
 
-    def train(self, mode: bool = True) -> "TrainableEncoder":
+    def train(self, mode: bool = True) -> TrainableEncoder:
         return self
 
     @torch.no_grad()

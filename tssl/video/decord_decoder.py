@@ -37,7 +37,7 @@ def _pictures(path: Path) -> Iterator[np.ndarray]:
             yield from repeat(last, repeats)
             yield picture
             shown, repeats, last = shown + repeats + 1, 0, picture
-    except (RuntimeError, decord.DECORDError, decord._ffi.base.DECORDLimitReachedError):
+    except RuntimeError, decord.DECORDError, decord._ffi.base.DECORDLimitReachedError:
         raise VideoError(path, "decord cannot read it (it lacks AV1, for one); use decoder pyav") from None
     if repeats:  # a still ending or padding: only a second decoder can tell
         real = sum(1 for _ in pyav_decoder.decode(path, threads=1))

@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import SupportsFloat, TypeVar
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -16,8 +16,6 @@ DEFAULT_FPS = 25.0  # of folders of frames, and of streams that state no rate
 MAX_SIDE = 12_288  # pixels; 8K video has 8,192
 _REORDER_DEPTH = 3
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Frame:
@@ -26,7 +24,7 @@ class Frame:
 
 
 # A time and a way to get the pixels, so that frames which are not kept are never converted.
-LazyFrame = tuple[float, Callable[[], np.ndarray]]
+type LazyFrame = tuple[float, Callable[[], np.ndarray]]
 
 
 def stretch(pixel_aspect: SupportsFloat | None) -> float:
@@ -35,7 +33,7 @@ def stretch(pixel_aspect: SupportsFloat | None) -> float:
     return ratio if abs(ratio - 1) > 0.01 else 1.0  # re-encoding leaves ratios such as 2048:2043
 
 
-def with_times(
+def with_times[T](
     stamped: Iterable[tuple[float | None, T]], fps: float, origin: float | None = None
 ) -> Iterator[tuple[float, T]]:
     """Give frames in display order strictly increasing times from the first, or from `origin`.

@@ -9,13 +9,12 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tssl.errors import TsslError, VideoError, first_line
 
 PATIENCE_SECONDS = 120  # without a single frame
 
-T = TypeVar("T")
 _idle: list[subprocess.Popen[bytes]] = []
 _patience = 0  # set in a child alone
 
@@ -56,9 +55,7 @@ def _take() -> subprocess.Popen[bytes]:
     return _start()
 
 
-def isolated(
-    function: Callable[..., Iterator[T]], path: Path, *more: Any, **options: Any
-) -> Generator[T, None, None]:
+def isolated[T](function: Callable[..., Iterator[T]], path: Path, *more: Any, **options: Any) -> Generator[T]:
     """What `function(path, ...)` yields, from a child. One that is read to its end serves again."""
     child: Any = _take()
     kind = None
@@ -70,7 +67,7 @@ def isolated(
             if kind != "item":
                 break
             yield value
-    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+    except EOFError, BrokenPipeError, pickle.UnpicklingError:
         hung = child.wait() == -signal.SIGALRM
         fault = f"gave no frame for {PATIENCE_SECONDS} s" if hung else f"crashed (code {child.returncode})"
         raise VideoError(path, f"the decoder {fault}; try again, or re-encode it") from None
@@ -80,11 +77,11 @@ def isolated(
         raise value
 
 
-def _only(path: Path, function: Callable[..., T], *more: Any) -> Iterator[T]:
+def _only[T](path: Path, function: Callable[..., T], *more: Any) -> Iterator[T]:
     yield function(path, *more)
 
 
-def isolated_call(function: Callable[..., T], path: Path, *more: Any) -> T:
+def isolated_call[T](function: Callable[..., T], path: Path, *more: Any) -> T:
     (result,) = isolated(_only, path, function, *more)
     return result
 

@@ -46,7 +46,7 @@ def read_frames(
     position: float = 0.0,
     span: tuple[float, float] = (0.0, math.inf),
     threads: int = 1,
-) -> Generator[Frame, None, None]:
+) -> Generator[Frame]:
     """Yield a video's frames one at a time, or raise `VideoError`.
 
     Keeps every `frame_step`-th frame, or with `fps` the first of each 1/fps seconds; none is repeated.

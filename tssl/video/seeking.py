@@ -51,9 +51,7 @@ def survey(path: Path) -> Survey:
         return Survey(stamp, frames, fps, landmarks)
 
 
-def _from_landmark(
-    path: Path, landmark: list[int] | None
-) -> Generator[tuple[int, Callable[[], np.ndarray]], None, None]:
+def _from_landmark(path: Path, landmark: list[int] | None) -> Generator[tuple[int, Callable[[], np.ndarray]]]:
     """Numbered frames. If a seek does not arrive at the landmark itself, they start from the beginning."""
     if is_pictures(path):
         yield from enumerate(pixels for _, pixels in folder_decoder.decode(path))

@@ -1,19 +1,35 @@
 // Names reach the page through textContent alone.
-const $ = (id) => document.getElementById(id);
-let query = null; // {item} for an indexed video, or {file}
-let pending = null; // the request whose answer is still wanted
-let motion = null; // null until the slider is moved
 
+/** @typedef {{video: string, key: string, duration: number, score?: number, start?: number, end?: number}} Item */
+/** @typedef {{item: Item, file?: never} | {item?: never, file: File}} Query An indexed video, or a file. */
+
+/** @param {string} id */
+const $ = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
+/** @type {Query | null} */
+let query = null;
+/** @type {AbortController | null} The request whose answer is still wanted. */
+let pending = null;
+/** @type {string | null} It is null until the slider is moved. */
+let motion = null;
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Partial<HTMLElementTagNameMap[Tag]>} properties
+ * @param {(Node | string)[]} children
+ */
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
   return made;
 }
 
+/** @param {string} text */
 function say(text, error = false) {
   Object.assign($("status"), { textContent: text, className: error ? "error" : "" });
 }
 
+/** @type {(url: string, options?: RequestInit) => Promise<any>} */
 async function ask(url, options = {}) {
   pending?.abort();
   pending = new AbortController();
@@ -24,7 +40,7 @@ async function ask(url, options = {}) {
     $("grid").replaceChildren();
     say(answer.detail[0].msg ?? answer.detail, true);
   } catch (error) {
-    if (error.name !== "AbortError") say("The server does not answer. Is tssl serve still running?", true);
+    if (/** @type {Error} */ (error).name !== "AbortError") say("The server does not answer. Is tssl serve still running?", true);
   }
 }
 
@@ -33,10 +49,11 @@ const onScreen = new IntersectionObserver((entries) => {
   for (const { target, isIntersecting } of entries) {
     if (!target.isConnected) onScreen.unobserve(target);
     if (isIntersecting) target.dispatchEvent(new Event("shown"));
-    else target.pause();
+    else /** @type {HTMLVideoElement} */ (target).pause();
   }
 });
 
+/** @type {(item: Item, playing: boolean) => HTMLVideoElement} */
 function player(item, playing) {
   const where = `video=${item.key}&start=${item.start ?? 0}`;
   const video = element("video", { muted: true, loop: true, playsInline: true, preload: "none" });
@@ -58,21 +75,23 @@ function player(item, playing) {
   return video;
 }
 
+/** @type {(name: string, facts: string) => HTMLElement[]} */
 function caption(name, facts) {
   return [element("span", { className: "name", title: name }, name), element("span", { className: "facts" }, facts)];
 }
 
+/** @param {Item} item */
 function card(item) {
-  const time = item.end === undefined ? `${item.duration.toFixed(1)} s` : `${item.start.toFixed(1)} to ${item.end.toFixed(1)} s`;
+  const time = item.end === undefined ? `${item.duration.toFixed(1)} s` : `${item.start?.toFixed(1)} to ${item.end.toFixed(1)} s`;
   const scored = item.score !== undefined;
-  const parts = caption(item.video, scored ? `${item.score.toFixed(3)} · ${time}` : time);
+  const parts = caption(item.video, scored ? `${item.score?.toFixed(3)} · ${time}` : time);
   return element("button", { className: "card", onclick: () => choose({ item }) }, player(item, scored), ...parts);
 }
 
 async function browse(offset = 0) {
   query = null;
   $("query").hidden = true;
-  const page = await ask(`api/videos?${new URLSearchParams({ text: $("filter").value, offset })}`);
+  const page = await ask(`api/videos?${new URLSearchParams({ text: $("filter").value, offset: `${offset}` })}`);
   if (!page) return;
   if (motion === null) $("motion").value = page.motion;
   for (const id of ["moments", "start", "end"]) $(id).disabled = !page.window;
@@ -82,6 +101,7 @@ async function browse(offset = 0) {
   say(`${page.total.toLocaleString()} videos. Click one to find others like it, or drop a video or an image here.`);
 }
 
+/** @param {File} file */
 function shownFile(file) {
   const src = URL.createObjectURL(file);
   const media = file.type.startsWith("image/") ? element("img", { src, alt: "" }) : element("video", { src, muted: true, loop: true, autoplay: true });
@@ -89,28 +109,34 @@ function shownFile(file) {
   return media;
 }
 
+/** @param {Query} chosen */
 function choose(chosen) {
   query = chosen;
   const { item, file } = chosen;
-  $("start").value = item?.start ?? "";
-  $("end").value = item?.end ?? "";
+  $("start").value = `${item?.start ?? ""}`;
+  $("end").value = `${item?.end ?? ""}`;
   if (file?.type.startsWith("image/") && !$("moments").disabled) $("moments").checked = true;
   const media = file ? shownFile(file) : player(item, true);
-  $("asked").replaceChildren(element("div", { className: "card" }, media, ...caption(file?.name ?? item.video, "Query")));
+  $("asked").replaceChildren(element("div", { className: "card" }, media, ...caption(file ? file.name : item.video, "Query")));
   $("query").hidden = false;
   $("more").hidden = true;
   scrollTo(0, 0);
   search();
 }
 
+function showShare() {
+  $("share").value = `${Math.round(100 * $("motion").valueAsNumber)}%`;
+}
+
 async function search() {
+  if (!query) return;
   const { item, file } = query;
   if (item && ($("start").value || $("end").value)) $("moments").checked = true;
-  const options = new URLSearchParams({ k: 18, moments: $("moments").checked });
+  const options = new URLSearchParams({ k: "18", moments: `${$("moments").checked}` });
   if (motion !== null) options.set("motion", motion);
   for (const id of ["start", "end"]) if ($(id).value) options.set(id, $(id).value);
   if (file) options.set("name", file.name);
-  $("share").value = `${Math.round(100 * $("motion").value)}%`;
+  showShare();
   say("Searching…");
   const hits = await (file ? ask(`api/search?${options}`, { method: "POST", body: file }) : ask(`api/search?${options}&video=${item.key}`));
   if (!hits) return;
@@ -121,15 +147,16 @@ async function search() {
 $("filter").oninput = () => browse();
 $("more").onclick = () => browse($("grid").children.length);
 $("choose").onclick = () => $("file").click();
-$("file").onchange = ({ target }) => {
-  if (target.files.length) choose({ file: target.files[0] });
-  target.value = "";
+$("file").onchange = () => {
+  const file = $("file").files?.[0];
+  if (file) choose({ file });
+  $("file").value = "";
 };
-$("motion").oninput = () => ($("share").value = `${Math.round(100 * $("motion").value)}%`);
+$("motion").oninput = showShare;
 $("controls").onsubmit = (event) => event.preventDefault();
 $("controls").onchange = ({ target }) => {
-  if (target.id === "motion") motion = target.value;
-  if (target.id === "moments" && !target.checked) $("start").value = $("end").value = "";
+  if (target === $("motion")) motion = $("motion").value;
+  if (target === $("moments") && !$("moments").checked) $("start").value = $("end").value = "";
   search();
 };
 document.ondragover = (event) => {
@@ -140,6 +167,6 @@ document.ondragleave = () => document.body.classList.remove("dropping");
 document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.remove("dropping");
-  if (event.dataTransfer.files.length) choose({ file: event.dataTransfer.files[0] });
+  if (event.dataTransfer?.files.length) choose({ file: event.dataTransfer.files[0] });
 };
 browse();
