@@ -16,7 +16,7 @@ TINY_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_h
 SMALL_HEAD = {"width": 32, "layers": 1, "batch": 16}
 
 
-def save_encoder(folder, architecture="vit_tiny_patch16_224", arguments=TINY_VIT, size=32, seed=0):
+def save_encoder(folder, architecture="vit_tiny_patch16_224", arguments=TINY_VIT, size=32, seed=0, gain=4):
     import timm
     import torch
 
@@ -24,7 +24,7 @@ def save_encoder(folder, architecture="vit_tiny_patch16_224", arguments=TINY_VIT
     model = timm.create_model(architecture, num_classes=0, **arguments)
     for name, parameter in model.named_parameters():
         if "blocks" in name and parameter.ndim == 2:  # timm's initial blocks are too close to the identity
-            parameter.data *= 4
+            parameter.data *= gain
     model.pretrained_cfg = model.pretrained_cfg | {"input_size": (3, size, size), "num_classes": 0}
     timm.models.save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
     return str(folder)

@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +10,14 @@ import pytest
 import safetensors.torch
 import timm
 import torch
-from helpers import TINY_VIT, Notes, cosines, save_encoder
+from helpers import TINY_VIT, Notes, cosines, noise_video, save_encoder
 from PIL import Image
 
 import tssl
 from tssl import TsslError, hardware
 from tssl.encoder import choice, openvino_engine
 from tssl.encoder.engine import TorchEngine
+from tssl.encoder.info import DEFAULT_ENCODER
 from tssl.encoder.model import load_encoder
 
 CPU = torch.device("cpu")
@@ -86,18 +89,17 @@ def test_fidelity_sees_lost_change_that_the_plain_cosine_misses():
 
 
 @pytest.mark.parametrize(
-    ("bf16", "int8", "crops", "expected"),
+    ("bf16", "crops", "expected"),
     [
-        (True, True, 10**6, ["bf16", "int8"]),
-        (True, True, 1000, ["bf16"]),
-        (True, True, 50, ["fp32"]),
-        (False, True, 10**6, ["fp32", "int8"]),
-        (False, False, 10**6, ["fp32"]),
+        (True, 10**6, ["bf16", "int8"]),
+        (True, 1000, ["bf16"]),
+        (True, 50, ["fp32"]),
+        (False, 10**6, ["fp32", "int8"]),
+        (False, 1000, ["fp32"]),
     ],
 )
-def test_auto_tries_what_the_cpu_has_and_the_job_repays(monkeypatch, bf16, int8, crops, expected):
+def test_auto_tries_what_the_cpu_has_and_the_job_repays(monkeypatch, bf16, crops, expected):
     monkeypatch.setattr(hardware, "has_bf16", lambda device: bf16)
-    monkeypatch.setattr(hardware, "has_int8", lambda: int8)
     assert choice._precisions("auto", CPU, crops) == expected
 
 
@@ -117,7 +119,7 @@ def test_auto_takes_the_fastest_faithful_engine(encoder, monkeypatch, int8_noise
 
     engines = [Fake("fp32", 3, 0), Fake("bf16", 2, 0), Fake("int8", 1, int8_noise)]
     monkeypatch.setattr(choice, "_precisions", lambda *_: [engine.precision for engine in engines])
-    monkeypatch.setattr(choice, "_engines", lambda *_: engines)
+    monkeypatch.setattr(choice, "_engines", lambda *_: [lambda engine=engine: engine for engine in engines])
     monkeypatch.setattr(choice, "perf_counter", lambda: clock[0])
     engine, trials = choice.choose_engine(
         model, 32, "auto", CPU, 10**6, None, lambda: [random_crops(8)], Notes()
@@ -136,10 +138,79 @@ def test_auto_falls_back_to_fp32_when_nothing_is_faithful(encoder, monkeypatch):
 
 def test_int8_spares_the_pixels_and_the_cls_row_whatever_the_batch(encoder):
     graph, crops = openvino_engine.convert(load_encoder(encoder), 32), random_crops(7)
-    spared = [name.split("/")[0].partition(".model.")[2] for name in openvino_engine._kept_exact(graph)]
-    assert spared == ["patch_embed.proj", "blocks.1.attn.proj", "blocks.1.mlp.fc1", "blocks.1.mlp.fc2"]
     engine = openvino_engine.OpenVinoEngine(openvino_engine.quantise(graph, crops), "int8")
+    layers = [op for op in engine.graph.get_ordered_ops() if op.get_type_name() in ("Convolution", "MatMul")]
+    spared = [op for op in layers if op.input_value(1).get_node().get_type_name() == "Constant"]
+    assert len(layers) == 9
+    assert [list(op.shape) for op in spared] == [[4, 48, 4, 4], [4, 1, 48], [4, 1, 192], [4, 1, 48]]
     np.testing.assert_array_equal(engine.embed(crops), [engine.embed(crop[None])[0] for crop in crops])
+
+
+@pytest.mark.parametrize("kind", ["vit", "swin"])
+def test_int8_without_dot_products_runs_integer_kernels_that_equal_exact_arithmetic(
+    tmp_path, monkeypatch, kind
+):
+    graph = openvino_engine.convert(load_encoder(save_encoder(tmp_path, *MODELS[kind][:2])), 32)
+    crops = random_crops(8)
+
+    def integer_layers(engine):
+        facts = [op.get_rt_info() for op in engine._compiled.get_runtime_model().get_ops()]
+        return [
+            f["layerType"].astype(str) for f in facts if f["primitiveType"].astype(str).lower().endswith("i8")
+        ]
+
+    monkeypatch.setattr(openvino_engine, "has_bf16", lambda device: False)
+    monkeypatch.setattr(openvino_engine, "has_int8", lambda: True)
+    foreign = openvino_engine.quantise(graph, crops)
+    monkeypatch.setattr(openvino_engine, "has_int8", lambda: False)
+    assert not {"Convolution", "FullyConnected"} & {
+        *integer_layers(openvino_engine.OpenVinoEngine(foreign, "int8"))
+    }
+    own = openvino_engine.OpenVinoEngine(openvino_engine.quantise(graph, crops), "int8")
+    assert integer_layers(own).count("Convolution") >= 5
+    monkeypatch.setattr(openvino_engine, "_has_7_bit_weights", lambda graph: False)
+    exact = openvino_engine.OpenVinoEngine(own.graph, "int8")
+    assert cosines(own.embed(crops), exact.embed(crops)).min() > 0.9995
+
+
+def test_converting_disturbs_no_thread_that_uses_or_converts_the_encoder(encoder):
+    model, crops = load_encoder(encoder), random_crops(4)
+    reference = TorchEngine(model, "fp32", CPU)
+    expected = reference.embed(crops)
+    with ThreadPoolExecutor(2) as pool:
+        graphs = [pool.submit(openvino_engine.convert, model, 32) for _ in range(4)]
+        while not all(graph.done() for graph in graphs):
+            np.testing.assert_allclose(reference.embed(crops), expected, atol=1e-4)
+    for graph in graphs:
+        found = openvino_engine.OpenVinoEngine(graph.result(), "fp32").embed(crops)
+        np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+def test_auto_ends_on_openvino_int8_for_the_default_architecture(tmp_path, monkeypatch):
+    """It has three of the twelve blocks, and int8 is taken to be the fastest, since tests time nothing."""
+    architecture = DEFAULT_ENCODER.partition(".")[0]
+    encoder = save_encoder(tmp_path / "encoder", architecture, {"depth": 3}, size=224, gain=1)
+    monkeypatch.setattr(choice, "MIN_CROPS_TO_CONVERT", 0)
+    monkeypatch.setattr(choice, "MIN_CROPS_TO_CALIBRATE", 0)
+    monkeypatch.setattr(choice, "MIN_SPEED_UP", 0)
+    video, notes = noise_video(tmp_path / "noise.mp4", frames=16), Notes()
+    tssl.extract(video, tmp_path / "cache", encoder=encoder, views=1, device="cpu", progress=notes)
+    assert "with OpenVINO int8 on CPU" in notes.text
+
+
+def test_an_encoder_that_does_not_convert_falls_back_aloud_unless_it_is_the_default(encoder, monkeypatch):
+    model, notes = load_encoder(encoder), Notes()
+    arguments = CPU, 10**6, None, lambda: [random_crops(8)], notes
+    monkeypatch.delattr(torch.export, "export")
+    engine, _ = choice.choose_engine(model, 32, "auto", *arguments)
+    assert (str(engine), notes.text.count("OpenVINO cannot convert")) == ("PyTorch fp32 on CPU", 1)
+    with pytest.raises(TsslError, match=r"cannot convert .* choose precision auto or fp32"):
+        choice.choose_engine(model, 32, "int8", *arguments)
+    model.info = replace(model.info, name=DEFAULT_ENCODER)
+    with pytest.raises(TsslError, match=r"fault of tssl.* precision fp32"):
+        choice.choose_engine(model, 32, "auto", *arguments)
+    engine, _ = choice.choose_engine(model, 32, "fp32", *arguments)
+    assert (str(engine), notes.text.count("OpenVINO cannot convert")) == ("PyTorch fp32 on CPU", 2)
 
 
 def test_int8_travels_with_the_cache_and_the_index(tmp_path, clips):

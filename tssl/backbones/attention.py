@@ -14,7 +14,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tenso
     groups as stay in the cache are about three times as fast.
     """
     bias = bias if bias is None else bias.to(q.dtype)
-    if not q.is_cpu or torch.jit.is_tracing():
+    if not q.is_cpu or torch.compiler.is_exporting():
         return F.scaled_dot_product_attention(q, k, v, bias)
     size, mixed = max(1, _CACHED_PAIRS // (q.shape[1] * q.shape[2] ** 2)), []
     for queries, keys, values in zip(*(x.contiguous().split(size) for x in (q, k, v)), strict=True):

@@ -89,7 +89,8 @@ class _Sampler:
             return [self._model_clips(self._sets[0], HELD_OUT_CLIPS)]
         frames = slice(0, HELD_OUT_FRAMES * HELD_OUT_STRIDE, HELD_OUT_STRIDE)
         wanted = [((i + 0.5) / HELD_OUT_CLIPS, frames, 0) for i in range(HELD_OUT_CLIPS)]
-        return self._clips(self._sets[0], wanted)
+        # Neighbouring frames have nearly the same error, so half of them measure it as well as all.
+        return [clip[::2] if len(clip) > 4 else clip for clip in self._clips(self._sets[0], wanted)]
 
     def calibration(self) -> Tensor:
         if self.spec.encoder.frames > 1:
@@ -102,7 +103,7 @@ class _Sampler:
         return torch.cat(self._clips(self._sets[1], wanted))
 
 
-def _load(name: str, image_size: int | None, progress: Progress) -> "FrameEncoder":
+def _load(name: str, image_size: int | None, progress: Progress) -> FrameEncoder:
     from tssl.backbones.loading import load_model  # timm is slow to import, and an int8 cache never needs it
 
     return load_model(name, image_size, progress)
@@ -151,7 +152,8 @@ def stored_engine(
             f"the weights of {spec.encoder.name} have changed since {folder.parent} was made; "
             "restore them, or extract into a new cache"
         )
-    return float_engine(encoder, spec.encoder.image_size, spec.settings.precision, device, crops, repeatable)
+    size, precision = spec.encoder.image_size, spec.settings.precision
+    return float_engine(encoder, size, precision, device, crops, progress, repeatable)
 
 
 def embed_frames(

@@ -1,19 +1,24 @@
 """Choosing an engine: the fastest whose tokens stay faithful to PyTorch fp32 on the user's frames."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tssl import hardware
-from tssl.encoder.engine import Engine, TorchEngine
+from tssl.encoder.engine import ConversionError, Engine, TorchEngine
+from tssl.encoder.info import DEFAULT_ENCODER
 from tssl.errors import SettingError, TsslError
-from tssl.progress import Progress
+from tssl.progress import SILENT, Progress
+
+if TYPE_CHECKING:
+    from tssl.encoder.model import FrameEncoder
 
 MIN_COSINE = 0.995
 MIN_CENTRED_COSINE = 0.97
@@ -90,6 +95,7 @@ def float_engine(
     precision: str,
     device: torch.device,
     crops: int,
+    progress: Progress = SILENT,
     repeatable: bool = True,
 ) -> Engine:
     """An engine for a floating-point precision. Where the hardware lacks that one, fp32 stands in.
@@ -100,10 +106,13 @@ def float_engine(
     if device.type == "cpu" and ((precision == "bf16" and repeatable) or crops >= MIN_CROPS_TO_CONVERT):
         from tssl.encoder import openvino_engine
 
-        with suppress(TsslError):
+        try:
             engine = openvino_engine.OpenVinoEngine(openvino_engine.convert(encoder, size), precision)
             if _agrees(engine, encoder, size):
                 return engine
+            raise ConversionError("OpenVINO converts this encoder wrongly")
+        except ConversionError as error:
+            progress.note(f"{error}, so it runs in PyTorch fp32, which is slower.")
         precision = "fp32"
     return TorchEngine(encoder, precision, device)
 
@@ -118,8 +127,7 @@ def _precisions(precision: str, device: torch.device, crops: int) -> list[str]:
         return ["fp32", "fp16"]
     if device.type != "cpu" or crops < MIN_CROPS_TO_CONVERT:
         return ["fp32"]
-    int8 = hardware.has_int8() and crops >= MIN_CROPS_TO_CALIBRATE
-    return ["bf16" if hardware.has_bf16(device) else "fp32", *["int8"] * int8]
+    return ["bf16" if hardware.has_bf16(device) else "fp32", *["int8"] * (crops >= MIN_CROPS_TO_CALIBRATE)]
 
 
 def _engines(
@@ -128,31 +136,43 @@ def _engines(
     precisions: list[str],
     device: torch.device,
     calibration: Callable[[], Tensor],
-) -> Iterator[Engine]:
+) -> Iterator[Callable[[], Engine]]:
+    """For each precision, a call that compiles its engine."""
     if device.type != "cpu":
-        yield from (TorchEngine(encoder, precision, device) for precision in precisions)
+        yield from (partial(TorchEngine, encoder, precision, device) for precision in precisions)
         return
     from tssl.encoder.openvino_engine import OpenVinoEngine, convert, quantise
 
     graph = convert(encoder, size)
     for precision in precisions:
-        yield OpenVinoEngine(quantise(graph, calibration()) if precision == "int8" else graph, precision)
+        own = quantise(graph, calibration()) if precision == "int8" else graph.clone()
+        yield partial(OpenVinoEngine, own, precision)
 
 
-def _rates(engines: list[Engine], frames: Tensor) -> list[float]:
-    """Crops per second at best. Engines take turns, so that a busy moment does not decide for hours."""
-    rates = [0.0] * len(engines)
-    for _ in range(3):
-        for place, engine in enumerate(engines):
-            timed = frames[torch.arange(engine.workers * engine.batch_crops) % len(frames)]
-            started = perf_counter()
-            engine.embed_all(timed)
-            rates[place] = max(rates[place], len(timed) / (perf_counter() - started))
-    return rates
+def _timed(engine: Engine, crops: Tensor) -> tuple[np.ndarray, float]:
+    """The tokens of the crops, and how many crops the engine embedded in a second."""
+    started = perf_counter()
+    return engine.embed_all(crops), len(crops) / (perf_counter() - started)
+
+
+def _trials(engines: list[Engine], clips: list[Tensor], reference: np.ndarray) -> list[Trial]:
+    """Each engine gets the best rate of three turns, so that a busy moment does not decide for hours."""
+    frames, lengths = torch.cat(clips), [len(clip) for clip in clips]
+    first = [_timed(engine, frames) for engine in engines]
+    rates = [rate for _, rate in first]
+    for _ in range(2):
+        for index, engine in enumerate(engines):
+            batch = engine.together if engine.device.type == "cpu" else engine.batch_crops
+            crops = frames[torch.arange(engine.workers * batch) % len(frames)]
+            rates[index] = max(rates[index], _timed(engine, crops)[1])
+    return [
+        Trial(engine.precision, rate, *fidelity(tokens, reference, lengths))
+        for engine, rate, (tokens, _) in zip(engines, rates, first, strict=True)
+    ]
 
 
 def choose_engine(
-    encoder: nn.Module,
+    encoder: FrameEncoder,
     size: int,
     precision: str,
     device: torch.device,
@@ -167,29 +187,31 @@ def choose_engine(
     """
     precisions = _precisions(precision, device, crops)
     if precisions == ["fp32"]:
-        return float_engine(encoder, size, "fp32", device, crops), []
+        return float_engine(encoder, size, "fp32", device, crops, progress), []
 
     progress.note(f"Checking {', '.join(precisions)} against PyTorch fp32 on your frames.")
     clips = held_out()
-    frames = torch.cat(clips)
-    engines: list[Engine] = []
-    with ThreadPoolExecutor(1) as beside:  # converting and calibrating mostly keep one core busy
-        expected = beside.submit(TorchEngine(encoder, "fp32", device).embed_all, frames)
+    compiled: list[Future[Engine]] = []
+    with ThreadPoolExecutor(2) as beside:  # converting and calibrating mostly keep one core busy
+        expected = beside.submit(TorchEngine(encoder, "fp32", device).embed_all, torch.cat(clips))
         try:
-            engines.extend(_engines(encoder, size, precisions, device, calibration))
-        except TsslError as error:
+            compiled.extend(map(beside.submit, _engines(encoder, size, precisions, device, calibration)))
+        except ConversionError as error:
+            if encoder.info.name == DEFAULT_ENCODER:
+                raise TsslError(
+                    f"{error}. That is a fault of tssl, since this is its default encoder. Install the "
+                    "versions in its constraints.txt, or choose precision fp32, which is several times slower"
+                ) from None
             if precision != "auto":
-                raise
-            progress.note(f"Going on without it: {error}.")
-    lengths = [len(clip) for clip in clips]
-    cosines = [fidelity(engine.embed_all(frames), expected.result(), lengths) for engine in engines]
-    trials = [
-        Trial(engine.precision, rate, *found)
-        for engine, rate, found in zip(engines, _rates(engines, frames), cosines, strict=True)
-    ]
+                raise TsslError(f"{error}; choose precision auto or fp32") from None
+            progress.note(f"{error}, so extraction will be slower.")
+            if not compiled:
+                return TorchEngine(encoder, "fp32", device), []
+    engines = [future.result() for future in compiled]
+    trials = _trials(engines, clips, expected.result())
     best, best_rate = None, 0.0
     for engine, trial in zip(engines, trials, strict=True):
         progress.note(f"{trial}{'' if trial.faithful else ' (not faithful)'}.")
         if precision != "auto" or (trial.faithful and trial.crops_per_second > MIN_SPEED_UP * best_rate):
             best, best_rate = engine, trial.crops_per_second
-    return best or float_engine(encoder, size, "fp32", device, crops), trials
+    return best or float_engine(encoder, size, "fp32", device, crops, progress), trials

@@ -11,9 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tssl.errors import TsslError
 from tssl.hardware import core_count, torch_threads
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class ConversionError(TsslError):
+    """An engine cannot take an encoder that PyTorch can run."""
 
 
 def whole_groups(count: int, group: int) -> int:

@@ -1,11 +1,12 @@
 """The CPU engine: OpenVINO in fp32, bf16 or int8. Nothing else may import OpenVINO or NNCF."""
 
 import contextlib
+import copy
 import io
 import logging
 import os
 import tempfile
-import warnings
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,24 +16,25 @@ os.environ["NNCF_CI"] = "1"
 
 import numpy as np
 import openvino as ov
+import openvino.opset16 as ops
 import torch
+from openvino.utils import replace_node
 from torch import Tensor, nn
 
-from tssl.encoder.engine import Engine, whole_groups
-from tssl.errors import TsslError, first_line
+from tssl.encoder.engine import ConversionError, Engine, whole_groups
+from tssl.errors import first_line
 from tssl.hardware import has_bf16, has_int8
 
 _BATCH_PIXELS = 4 * 224 * 224
+_EXPORTING = threading.Lock()  # an export patches PyTorch for the whole process, so only one may run
 
 
 @contextlib.contextmanager
 def _attempt(action: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # tracing runs the model's own code, and NNCF has errors of many kinds
-        raise TsslError(
-            f"OpenVINO cannot {action} this encoder ({first_line(error)}); precision fp32 avoids that"
-        ) from None
+    except Exception as error:  # exporting runs the model's own code, and NNCF has errors of many kinds
+        raise ConversionError(f"OpenVINO cannot {action} this encoder ({first_line(error)})") from None
 
 
 def convert(encoder: nn.Module, size: int | tuple[int, int]) -> ov.Model:
@@ -41,9 +43,12 @@ def convert(encoder: nn.Module, size: int | tuple[int, int]) -> ov.Model:
     batch = whole_groups(min(4, max(1, _BATCH_PIXELS // (height * width))), getattr(encoder, "frames", 1))
     example = torch.zeros(batch, height, width, 3, dtype=torch.uint8)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for a CUDA compiler
-    with _attempt("convert"), warnings.catch_warnings(action="ignore"), torch.no_grad():
-        traced = torch.jit.trace(encoder, example, check_trace=False)
-        return ov.convert_model(traced, example_input=example, input=[(example.shape, ov.Type.u8)])
+    # An export puts fake tensors into its module, and other threads may be using the encoder. So it gets a
+    # copy of the modules, which shares their weights.
+    weights = {id(tensor): tensor for tensor in (*encoder.parameters(), *encoder.buffers())}
+    with _attempt("convert"), _EXPORTING, torch.no_grad():
+        program = torch.export.export(copy.deepcopy(encoder, weights), (example,))
+        return ov.convert_model(program, input=[(example.shape, ov.Type.u8)])
 
 
 def _batches(graph: ov.Model, crops: Tensor) -> list[np.ndarray]:
@@ -53,12 +58,17 @@ def _batches(graph: ov.Model, crops: Tensor) -> list[np.ndarray]:
     return [*batches[:-1], np.resize(batches[-1], (size, *crops.shape[1:]))]
 
 
+def _named(graph: ov.Model, *kinds: str) -> list[ov.Node]:
+    """The operations of these kinds, in the order in which they run."""
+    return [op for op in graph.get_ordered_ops() if op.get_type_name() in kinds]
+
+
 def _kept_exact(graph: ov.Model) -> list[str]:
     """The layer that reads the pixels, and those that see one row for each crop.
 
     They are 2% of a ViT's work, and would give three quarters of its int8 error.
     """
-    layers = [op for op in graph.get_ordered_ops() if op.get_type_name() in ("Convolution", "MatMul")]
+    layers = _named(graph, "Convolution", "MatMul")
     shapes = [op.get_output_partial_shape(0) for op in layers]
     return [
         op.get_friendly_name()
@@ -68,30 +78,74 @@ def _kept_exact(graph: ov.Model) -> list[str]:
     ]
 
 
+def _attention(graph: ov.Model) -> list[str]:
+    """The names of the operations that multiply activations by activations, and not by a weight matrix."""
+    products = _named(graph, "ScaledDotProductAttention", "MatMul")
+    return [op.get_friendly_name() for op in products if len(op.get_input_partial_shape(1)) > 2]
+
+
 def quantise(graph: ov.Model, crops: Tensor) -> ov.Model:
-    """An int8 graph whose ranges are calibrated on `crops`."""
+    """An int8 graph whose ranges are calibrated on `crops`.
+
+    A CPU without int8 dot products adds pairs of products in 16 bits, which 8-bit factors can overflow.
+    For such a CPU the weights get 7 bits, and attention stays in floating point.
+    """
     import nncf
 
     nncf.set_log_level(logging.ERROR)
-    attends = any(op.get_type_name() in ("ScaledDotProductAttention", "Softmax") for op in graph.get_ops())
+    attention = _attention(graph)
+    exact = _kept_exact(graph) + ([] if has_int8() else attention)
     batches = _batches(graph, crops)
     with _attempt("quantise"), contextlib.redirect_stdout(io.StringIO()):  # its bars have no switch
         quantised = nncf.quantize(
             graph.clone(),
             nncf.Dataset(batches),
             subset_size=len(batches),
-            ignored_scope=nncf.Scope(names=_kept_exact(graph)),
-            model_type=nncf.ModelType.TRANSFORMER if attends else None,
+            ignored_scope=nncf.Scope(names=exact),
+            model_type=nncf.ModelType.TRANSFORMER if attention else None,
             advanced_parameters=nncf.AdvancedQuantizationParameters(
                 # On DINO's tokens, 0.6 leaves about half of the error of NNCF's 0.95.
                 smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.6),
-                disable_bias_correction=attends,  # a third of the time, for no gain in a transformer
-                overflow_fix=nncf.OverflowFix.DISABLE,  # the engine avoids the kernels that overflow
+                disable_bias_correction=bool(attention),  # a third of the time, for no gain in a transformer
+                overflow_fix=nncf.OverflowFix.DISABLE if has_int8() else nncf.OverflowFix.ENABLE,
             ),
         )
 
     # Storing a graph changes its rounding a little, so the first videos get the stored one too.
     return from_bytes(*_to_bytes(quantised))
+
+
+def _has_7_bit_weights(graph: ov.Model) -> bool:
+    weights = (op.data for op in _named(graph, "Constant") if op.get_element_type() == ov.Type.i8)
+    return all(values.min() >= -64 and values.max() <= 64 for values in weights)
+
+
+def _with_convolutions(graph: ov.Model) -> ov.Model:
+    """A copy of an int8 graph in which each quantised linear layer is a 1 x 1 convolution.
+
+    With AVX2 alone, OpenVINO's int8 convolutions are twice as fast as its matrix products in any precision.
+    """
+    graph = graph.clone()
+    for layer in _named(graph, "MatMul"):
+        rows, weights = layer.input_values()
+        # NNCF writes quantised weights as Multiply(Convert(integers), scales), each [output, input or 1].
+        sources = [value.get_node() for value in weights.get_node().input_values()]
+        kinds = [op.get_type_name() for op in (weights.get_node(), *sources)]
+        if (
+            kinds != ["Multiply", "Convert", "Constant"]
+            or len(weights.shape) != 2
+            or not layer.get_transpose_b()
+        ):
+            continue
+        integers, scales = (
+            ops.constant(op.data[:, :, None, None])
+            for op in (sources[0].input_value(0).get_node(), sources[1])
+        )
+        kernels = ops.multiply(ops.convert(integers, ov.Type.f32), scales)
+        image = ops.transpose(ops.reshape(rows, [1, 1, -1, weights.shape[1]], False), [0, 3, 1, 2])
+        image = ops.convolution(image, kernels, [1, 1], [0, 0], [0, 0], [1, 1])
+        replace_node(layer, ops.reshape(ops.transpose(image, [0, 2, 3, 1]), list(layer.shape), False))
+    return graph
 
 
 def _to_bytes(graph: ov.Model) -> tuple[bytes, ...]:
@@ -111,6 +165,11 @@ class OpenVinoEngine(Engine):
         super().__init__(precision, torch.device("cpu"), graph.input().shape[0])
         self.graph = graph
         half = precision != "fp32" and has_bf16(self.device)  # in int8, for what lies between the layers
+        emulated = False
+        if precision == "int8" and not has_int8():
+            # Another CPU's 8-bit weights would overflow here. In fp32 they give that machine's tokens.
+            emulated = not _has_7_bit_weights(graph)
+            graph = graph if emulated else _with_convolutions(graph)
         self._compiled = ov.Core().compile_model(
             graph,
             "CPU",
@@ -121,9 +180,7 @@ class OpenVinoEngine(Engine):
                 "INFERENCE_NUM_THREADS": self.workers,
                 "ENABLE_HYPER_THREADING": True,
                 "ENABLE_CPU_PINNING": False,
-                # Without int8 dot products the integer kernels saturate, and are no faster. The same
-                # arithmetic in fp32 gives the tokens of the machine that made the cache.
-                **({"LP_TRANSFORMS_MODE": False} if precision == "int8" and not has_int8() else {}),
+                **({"LP_TRANSFORMS_MODE": False} if emulated else {}),
             },
         )
 

@@ -62,12 +62,12 @@ class Job:
     name: str
     video: Path
     given: list[Path]  # the annotations, so that a changed one is noticed
-    run: Callable[["Tracker", Path, Callable[[np.ndarray], None]], dict[str, Any]]
+    run: Callable[[Tracker, Path, Callable[[np.ndarray], None]], dict[str, Any]]
 
 
 class Tracker:
     def __init__(self, settings: PropagationSettings, device: str, progress: Progress) -> None:
-        self.settings, self.device = settings, pick_device(device)
+        self.settings, self.device, self.progress = settings, pick_device(device), progress
         self.encoder = load_encoder(settings.encoder, 0, progress)
         self.patch = patch_size(self.encoder)
         self._engines: dict[tuple[int, int], Engine] = {}
@@ -77,7 +77,9 @@ class Tracker:
             precision = half_precision(self.device) if self.settings.precision == "auto" else "fp32"
             patches = PatchEncoder(self.encoder, *shape, self.settings.layer)
             self._engines = {
-                shape: float_engine(patches, shape, precision, self.device, MIN_CROPS_TO_CONVERT)
+                shape: float_engine(
+                    patches, shape, precision, self.device, MIN_CROPS_TO_CONVERT, self.progress
+                )
             }
         return self._engines[shape]
 
