@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_VIT, save_encoder
+from helpers import TINY_VIT, cosines, save_encoder
 
 import tssl
 from tssl.artefact import FORMAT
 from tssl.backbones.loading import load_model
+from tssl.encoder import openvino_engine
 from tssl.encoder.model import load_encoder
 from tssl.training.folder import conflict
 from tssl.video.synthetic import write_motion_clips
@@ -52,6 +53,42 @@ def generate(work):
         shutil.copytree(work / name, STORED / str(FORMAT) / name)
     shutil.copy(videos / VIDEO, STORED / str(FORMAT) / "query.mp4")
     (STORED / str(FORMAT) / "answers.json").write_text(json.dumps(answers(STORED / str(FORMAT))))
+
+
+def int8_answers(folder):
+    hits = tssl.retrieve(folder.parent / "query.mp4", folder / "index")
+    return {hit.video: hit.score for hit in hits}
+
+
+def generate_int8(work):
+    """Format 1's was made by release 0.2.0 on Python 3.11 and torch 2.14.1, so through `torch.jit.trace`."""
+    encoder = save_encoder(work / "int8-start", arguments=TINY_VIT | {"embed_dim": 16})
+    cache = tssl.extract(work / "videos", work / "int8/cache", encoder=encoder, precision="int8").cache
+    tssl.build_index(cache, work / "int8/index")
+    folder = shutil.copytree(work / "int8", STORED / str(FORMAT) / "int8")
+    (folder / "answers.json").write_text(json.dumps(int8_answers(folder)))
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_int8_index_answers_a_file_alike(version, monkeypatch):
+    for feature in ("has_int8", "has_bf16"):  # the arithmetic of the machine that made the answers
+        monkeypatch.setattr(openvino_engine, feature, lambda *_: False)
+    folder = STORED / str(version) / "int8"
+    assert int8_answers(folder) == pytest.approx(json.loads((folder / "answers.json").read_text()), abs=0.02)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_int8_cache_and_index_take_new_videos(tmp_path, version):
+    folder = shutil.copytree(STORED / str(version) / "int8", tmp_path / "int8")
+    cache = tssl.extract(STORED / str(version) / "query.mp4", folder / "cache").cache
+    assert (len(cache.video_ids), cache.spec.settings.precision, tssl.verify(cache.path).sound) == (
+        7,
+        "int8",
+        True,
+    )
+    assert cosines(cache.tokens("query.mp4")[:, 0], cache.tokens(VIDEO)[:, 0]).min() > 0.99
+    tssl.build_index(cache, folder / "index")
+    assert tssl.retrieve("query.mp4", folder / "index")[0].video == VIDEO
 
 
 def clip_feature(folder):
@@ -121,4 +158,5 @@ def test_a_newer_format_is_refused(tmp_path, kind, read):
 
 if __name__ == "__main__":
     generate(Path(sys.argv[1]))
+    generate_int8(Path(sys.argv[1]))
     generate_video_models(Path(sys.argv[1]))
