@@ -48,7 +48,22 @@ def convert(encoder: nn.Module, size: int | tuple[int, int]) -> ov.Model:
     weights = {id(tensor): tensor for tensor in (*encoder.parameters(), *encoder.buffers())}
     with _attempt("convert"), _EXPORTING, torch.no_grad():
         program = torch.export.export(copy.deepcopy(encoder, weights), (example,))
-        return ov.convert_model(program, input=[(example.shape, ov.Type.u8)])
+        return _with_splits(ov.convert_model(program, input=[(example.shape, ov.Type.u8)]))
+
+
+def _with_splits(graph: ov.Model) -> ov.Model:
+    """Separate queries, keys and values by one Split, where the conversion has written three Gathers.
+
+    NNCF moves a quantiser up through a Gather, so all three would share one range and lose precision.
+    """
+    splits: dict[ov.Output, ov.Node] = {}
+    for gather in _named(graph, "Gather"):
+        if "aten.unbind" in gather.get_friendly_name():
+            joined, *constants = gather.input_values()
+            index, axis = (constant.get_node().data.item() for constant in constants)
+            split = splits.setdefault(joined, ops.split(joined, axis, list(joined.shape)[axis]))
+            replace_node(gather, ops.squeeze(split.output(index), axis))
+    return graph
 
 
 def _batches(graph: ov.Model, crops: Tensor) -> list[np.ndarray]:
