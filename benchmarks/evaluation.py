@@ -20,8 +20,8 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 import tssl
+from tssl._core.hardware import pick_device
 from tssl.evaluation.probe import LinearProbe
-from tssl.hardware import pick_device
 from tssl.video.sources import frame_files
 from tssl.video.writer import write_video
 

@@ -22,10 +22,10 @@ from harness import ENCODER, parser, report, run_parts, seconds
 from PIL import Image
 
 import tssl
-from tssl import hardware
-from tssl.cache.embedder import stored_engine
-from tssl.encoder.engine import Engine
-from tssl.progress import SILENT
+from tssl._core import hardware
+from tssl._core.progress import SILENT
+from tssl.engines.base import Engine
+from tssl.extraction.embedder import stored_engine
 from tssl.video.sources import Source, find_videos
 from tssl.video.writer import write_video
 
@@ -68,7 +68,7 @@ def loop_rate(sources: list[Source], scratch: Path, **options: Any) -> float:
 
 def as_long_job(sources: list[Source], out: Path, **options: Any) -> Any:
     """Extract with the engine that `auto` gives a large collection, however few videos are timed."""
-    with mock.patch.multiple("tssl.encoder.choice", MIN_CROPS_TO_CONVERT=0, MIN_CROPS_TO_CALIBRATE=0):
+    with mock.patch.multiple("tssl.engines.choice", MIN_CROPS_TO_CONVERT=0, MIN_CROPS_TO_CALIBRATE=0):
         return tssl.extract(sources, out, **{"device": "cpu"} | options)
 
 

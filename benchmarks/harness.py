@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tssl import hardware
+from tssl._core import hardware
 
 ENCODER = "vit_small_patch16_224.dino"
 TSSL = Path(sys.executable).with_name("tssl")

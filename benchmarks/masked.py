@@ -21,19 +21,19 @@ from torchvision.models.video.swin_transformer import ShiftedWindowAttention3d
 from torchvision.transforms import v2
 
 import tssl
-from tssl.backbones.loading import as_backbone
-from tssl.backbones.windows import WindowAttention
+from tssl._core.hardware import pick_device
+from tssl._core.progress import SILENT
 from tssl.bevt.masks import tube_mask
 from tssl.bevt.pretrain import make_streams
 from tssl.bevt.settings import MaskedSettings
 from tssl.bevt.targets import choose_tokenizer
 from tssl.bevt.tasks import TwoStreams
-from tssl.encoder.info import BACKBONE_ENCODERS
-from tssl.hardware import pick_device
-from tssl.progress import SILENT
-from tssl.training.loop import Schedule, Stepper
-from tssl.tuning.collection import Collection
-from tssl.tuning.session import Start
+from tssl.encoders.info import BACKBONE_ENCODERS
+from tssl.encoders.video.loading import as_backbone
+from tssl.encoders.video.windows import WindowAttention
+from tssl.train.collection import Collection
+from tssl.train.loop import Schedule, Stepper
+from tssl.train.start import Start
 from tssl.video.sources import Source, find_videos
 
 CROP = v2.Compose([v2.RandomResizedCrop(224, (0.35, 0.85)), v2.RandomHorizontalFlip()])

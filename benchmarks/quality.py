@@ -19,8 +19,8 @@ import tssl
 from tssl.datasets.table import Row, read_table
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import make_protocol
-from tssl.models.features import cache_blocks
-from tssl.models.fusion import Mix
+from tssl.features.fusion import Mix
+from tssl.features.readout import cache_blocks
 
 HERE = Path(__file__).parent
 SHOWN = ("r1", "linear_top1")

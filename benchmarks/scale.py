@@ -20,11 +20,11 @@ from harness import TSSL, cost, parser, report, run_parts, seconds
 import tssl
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.cache.writer import CacheWriter, create_cache
-from tssl.encoder.info import EncoderInfo
-from tssl.models.temporal import TemporalModel
-from tssl.pretext.batches import derive
-from tssl.training.loop import Schedule, Stepper
-from tssl.training.temporal import TemporalTask
+from tssl.encoders.info import EncoderInfo
+from tssl.temporal.batches import derive
+from tssl.temporal.model import TemporalModel
+from tssl.train.loop import Schedule, Stepper
+from tssl.train.temporal import TemporalTask
 from tssl.video.sources import find_videos
 
 SPEC = CacheSpec(ExtractSettings(precision="fp32"), EncoderInfo("", "", 384, "cls", 224, 1, "", "", [], []))

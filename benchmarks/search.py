@@ -20,9 +20,9 @@ import numpy as np
 from harness import parser, report, run_parts, seconds
 
 import tssl
-from tssl.artefact import read_manifest, write_manifest
-from tssl.search.layer import Layer
+from tssl._core.artefact import read_manifest, write_manifest
 from tssl.search.store import TRAINING_ROWS, VectorStore
+from tssl.search.subindex import Layer
 from tssl.video.render import resized
 from tssl.video.sources import Source
 from tssl.video.writer import video_writer, write_video

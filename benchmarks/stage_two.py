@@ -18,12 +18,12 @@ from harness import parser, report, run_parts, seconds
 from torch import Tensor, nn
 
 import tssl
-from tssl.hardware import pick_device
-from tssl.models.temporal import TemporalModel
-from tssl.pretext.batches import derive
-from tssl.pretext.settings import temporal_settings
-from tssl.training.loop import Schedule, Stepper
-from tssl.training.temporal import TemporalTask
+from tssl._core.hardware import pick_device
+from tssl.temporal.batches import derive
+from tssl.temporal.model import TemporalModel
+from tssl.temporal.settings import temporal_settings
+from tssl.train.loop import Schedule, Stepper
+from tssl.train.temporal import TemporalTask
 
 
 def clips(arguments: Namespace, scratch: Path) -> None:

@@ -18,20 +18,20 @@ from stage_two import PlainHead
 from torchvision import transforms
 
 import tssl
-from tssl.hardware import pick_device
-from tssl.models.temporal import TemporalModel
-from tssl.pretext import losses
-from tssl.pretext.batches import derive
-from tssl.pretext.settings import temporal_settings
-from tssl.progress import SILENT
-from tssl.training.loop import Schedule, Stepper
-from tssl.training.temporal import TemporalTask
-from tssl.tuning.collection import Collection
-from tssl.tuning.pretrain import make_task
-from tssl.tuning.session import Start
-from tssl.tuning.settings import FrameSettings
-from tssl.tuning.tasks import projection_head
-from tssl.tuning.trainable import unfreeze
+from tssl._core.hardware import pick_device
+from tssl._core.progress import SILENT
+from tssl.temporal import losses
+from tssl.temporal.batches import derive
+from tssl.temporal.model import TemporalModel
+from tssl.temporal.settings import temporal_settings
+from tssl.train.collection import Collection
+from tssl.train.frames import make_task
+from tssl.train.loop import Schedule, Stepper
+from tssl.train.pixels import projection_head
+from tssl.train.settings import FrameSettings
+from tssl.train.start import Start
+from tssl.train.temporal import TemporalTask
+from tssl.train.trainable import unfreeze
 from tssl.video.sources import Source
 
 EACH_FRAME = transforms.Compose(

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import tssl
-from tssl.launch import under_torchrun
+from tssl._core.launch import under_torchrun
 
 from . import console, tables
 from . import options as o

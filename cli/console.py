@@ -11,8 +11,8 @@ import rich.progress
 from rich.console import Console
 from rich.text import Text
 
-from tssl.launch import under_torchrun
-from tssl.progress import Progress
+from tssl._core.launch import under_torchrun
+from tssl._core.progress import Progress
 
 # Under torchrun the trainers' ranks all have the same to say, so only errors come from more than one.
 _FOLLOWS = under_torchrun() and os.environ["RANK"] != "0"

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tssl.errors import SettingError, TsslError
+from tssl._core.errors import SettingError, TsslError
 
 from . import caching, chains, propagating, scoring, searching, training
 from .console import warn

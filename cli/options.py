@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from tssl.pretext.settings import TemporalSettings
-from tssl.values import setting_name
+from tssl._core.settings import setting_name
+from tssl.temporal.settings import TemporalSettings
 
 SKIPPED = 3
 

@@ -8,17 +8,17 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from tssl.evaluation.names import HEADINGS, heading, pretext_text
+from tssl.metrics.names import HEADINGS, heading, pretext_text
 
 from .console import out, plain, say
 
 if TYPE_CHECKING:
     from tssl.ablation.report import Ablation
     from tssl.bevt.pretrain import MaskedEncoder
-    from tssl.cache.extract import Extraction
-    from tssl.models.head import Head
+    from tssl.extraction.extract import Extraction
     from tssl.search.moments import Hit
-    from tssl.tuning.pretrain import TrainedEncoder
+    from tssl.temporal.head import Head
+    from tssl.train.frames import TrainedEncoder
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

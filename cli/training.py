@@ -8,7 +8,7 @@ from typer import Option
 
 import tssl
 from tssl.bevt.settings import MaskedSettings
-from tssl.tuning.settings import FinetuneSettings, FrameSettings, JointSettings
+from tssl.train.settings import FinetuneSettings, FrameSettings, JointSettings
 
 from . import options as o
 from . import tables

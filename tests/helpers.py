@@ -4,12 +4,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import timm
+import torch
+from torch import nn
 
 import tssl
-from tssl.artefact import fingerprint
+from tssl._core.artefact import fingerprint
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.cache.writer import CacheWriter, create_cache
-from tssl.encoder.info import EncoderInfo
+from tssl.encoders.info import EncoderInfo
 from tssl.video.writer import write_video
 
 TINY_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 2}
@@ -17,9 +20,6 @@ SMALL_HEAD = {"width": 32, "layers": 1, "batch": 16}
 
 
 def save_encoder(folder, architecture="vit_tiny_patch16_224", arguments=TINY_VIT, size=32, seed=0, gain=4):
-    import timm
-    import torch
-
     torch.manual_seed(seed)
     model = timm.create_model(architecture, num_classes=0, **arguments)
     for name, parameter in model.named_parameters():
@@ -114,3 +114,49 @@ def save_swin(folder):
         "window_size": 2,
     }
     return save_encoder(folder, "swin_tiny_patch4_window7_224", arguments)
+
+
+MODELS = {
+    "vit": ("vit_tiny_patch16_224", TINY_VIT, "cls"),
+    "registers": ("vit_small_patch14_reg4_dinov2", TINY_VIT | {"init_values": 0.5, "qk_norm": True}, "cls"),
+    "dinov3": ("vit_small_patch16_dinov3", TINY_VIT, "cls"),
+    "swin": (
+        "swin_tiny_patch4_window7_224",
+        {"img_size": 32, "embed_dim": 24, "depths": (1, 1), "num_heads": (1, 2), "window_size": 4},
+        "pooled",
+    ),
+    "cnn": ("test_resnet", {}, "pooled"),
+}
+
+
+def everything(path):
+    cache = tssl.FeatureCache.open(path)
+    return {v: (cache.tokens(v).tobytes(), cache.timestamps(v).tobytes()) for v in cache.video_ids}
+
+
+BOTH = pytest.mark.parametrize("kind", ["timesformer", "swin"])
+
+
+def pixels(count, size=32):
+    return torch.randint(256, (count, size, size, 3), dtype=torch.uint8, generator=torch.manual_seed(0))
+
+
+def shaken(model):
+    """As after training: no weight is at its starting value."""
+    torch.manual_seed(1)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+class Recurrent(nn.Module):
+    def __init__(self, dim, width=16):
+        super().__init__()
+        self.gru = nn.GRU(dim, width, batch_first=True)
+
+    def forward(self, tokens):
+        return self.gru(tokens)[0]
+
+
+def smoothness(model, batch):
+    return model(batch.tsp.tokens).diff(dim=1).square().mean()

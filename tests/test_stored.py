@@ -12,11 +12,11 @@ import torch
 from helpers import TINY_VIT, cosines, save_encoder
 
 import tssl
-from tssl.artefact import FORMAT
-from tssl.backbones.loading import load_model
-from tssl.encoder import openvino_engine
-from tssl.encoder.model import load_encoder
-from tssl.training.folder import conflict
+from tssl._core.artefact import FORMAT
+from tssl.encoders.image import load_encoder
+from tssl.encoders.video.loading import load_model
+from tssl.engines import openvino as openvino_engine
+from tssl.train.run import conflict
 from tssl.video.synthetic import write_motion_clips
 
 STORED, VIDEO = Path(__file__).with_name("stored"), "rise/rise_00.mp4"

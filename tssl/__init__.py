@@ -7,26 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tssl.ablation.robustness import robustness as robustness
+    from tssl._core.errors import TsslError as TsslError
+    from tssl._core.progress import Progress as Progress
     from tssl.ablation.runner import ablate as ablate
     from tssl.bevt.pretrain import pretrain_masked as pretrain_masked
-    from tssl.cache.extract import extract as extract
     from tssl.cache.reader import FeatureCache as FeatureCache
     from tssl.cache.spec import ExtractSettings as ExtractSettings
     from tssl.cache.upkeep import compact as compact
     from tssl.cache.upkeep import drop as drop
     from tssl.cache.upkeep import verify as verify
     from tssl.datasets.convert import make_table as make_table
-    from tssl.errors import TsslError as TsslError
+    from tssl.evaluation.robustness import robustness as robustness
     from tssl.evaluation.scores import evaluate as evaluate
-    from tssl.exchange.exporting import export as export
-    from tssl.exchange.importing import import_features as import_features
-    from tssl.models.head import Head as Head
+    from tssl.extraction.extract import extract as extract
+    from tssl.extraction.importing import import_features as import_features
+    from tssl.features.export import export as export
     from tssl.pipeline import demo as demo
     from tssl.pipeline import run as run
-    from tssl.pretext.batches import ClipBatches as ClipBatches
-    from tssl.pretext.settings import TemporalSettings as TemporalSettings
-    from tssl.progress import Progress as Progress
     from tssl.propagation.masks import propagate_masks as propagate_masks
     from tssl.propagation.pose import propagate_pose as propagate_pose
     from tssl.search.build import build_index as build_index
@@ -34,11 +31,14 @@ if TYPE_CHECKING:
     from tssl.search.index import Query as Query
     from tssl.search.index import VideoIndex as VideoIndex
     from tssl.search.index import retrieve as retrieve
-    from tssl.training.temporal import pretrain_temporal as pretrain_temporal
-    from tssl.tuning.classifier import Classifier as Classifier
-    from tssl.tuning.finetune import finetune as finetune
-    from tssl.tuning.pretrain import pretrain_frames as pretrain_frames
-    from tssl.tuning.pretrain import pretrain_joint as pretrain_joint
+    from tssl.temporal.batches import ClipBatches as ClipBatches
+    from tssl.temporal.head import Head as Head
+    from tssl.temporal.settings import TemporalSettings as TemporalSettings
+    from tssl.train.classifier import Classifier as Classifier
+    from tssl.train.finetune import finetune as finetune
+    from tssl.train.frames import pretrain_frames as pretrain_frames
+    from tssl.train.frames import pretrain_joint as pretrain_joint
+    from tssl.train.temporal import pretrain_temporal as pretrain_temporal
     from tssl.video.reader import read_frames as read_frames
     from tssl.video.synthetic import synthetic_clips as synthetic_clips
     from tssl.video.views import Augmentation as Augmentation
@@ -47,15 +47,15 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "Augmentation": "video.views",
-    "Classifier": "tuning.classifier",
-    "ClipBatches": "pretext.batches",
+    "Classifier": "train.classifier",
+    "ClipBatches": "temporal.batches",
     "ExtractSettings": "cache.spec",
     "FeatureCache": "cache.reader",
-    "Head": "models.head",
-    "Progress": "progress",
+    "Head": "temporal.head",
+    "Progress": "_core.progress",
     "Query": "search.index",
-    "TemporalSettings": "pretext.settings",
-    "TsslError": "errors",
+    "TemporalSettings": "temporal.settings",
+    "TsslError": "_core.errors",
     "VideoIndex": "search.index",
     "ablate": "ablation.runner",
     "build_index": "search.build",
@@ -64,21 +64,21 @@ _MODULES = {
     "demo": "pipeline",
     "drop": "cache.upkeep",
     "evaluate": "evaluation.scores",
-    "export": "exchange.exporting",
-    "extract": "cache.extract",
+    "export": "features.export",
+    "extract": "extraction.extract",
     "find_duplicates": "search.duplicates",
-    "finetune": "tuning.finetune",
-    "import_features": "exchange.importing",
+    "finetune": "train.finetune",
+    "import_features": "extraction.importing",
     "make_table": "datasets.convert",
-    "pretrain_frames": "tuning.pretrain",
-    "pretrain_joint": "tuning.pretrain",
+    "pretrain_frames": "train.frames",
+    "pretrain_joint": "train.frames",
     "pretrain_masked": "bevt.pretrain",
-    "pretrain_temporal": "training.temporal",
+    "pretrain_temporal": "train.temporal",
     "propagate_masks": "propagation.masks",
     "propagate_pose": "propagation.pose",
     "read_frames": "video.reader",
     "retrieve": "search.index",
-    "robustness": "ablation.robustness",
+    "robustness": "evaluation.robustness",
     "run": "pipeline",
     "serve": "web.app",
     "synthetic_clips": "video.synthetic",

@@ -5,22 +5,22 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tssl.artefact import PathLike, existing_manifest, write_json
-from tssl.cache.extract import Extraction, extract
+from tssl._core.artefact import PathLike, existing_manifest, write_json
+from tssl._core.errors import SettingError, TsslError
+from tssl._core.launch import check_alone
+from tssl._core.progress import SILENT, Progress
 from tssl.cache.spec import ExtractSettings
 from tssl.datasets.table import match_rows
-from tssl.encoder.files import video_model
-from tssl.errors import SettingError, TsslError
-from tssl.launch import check_alone
-from tssl.pretext.settings import temporal_settings
-from tssl.progress import SILENT, Progress
+from tssl.encoders.files import video_model
+from tssl.extraction.extract import Extraction, extract
 from tssl.search.build import build_index
 from tssl.search.index import VideoIndex
+from tssl.temporal.settings import temporal_settings
 from tssl.video.sources import find_videos
 
 if TYPE_CHECKING:
-    from tssl.models.head import Head
-    from tssl.tuning.pretrain import TrainedEncoder
+    from tssl.temporal.head import Head
+    from tssl.train.frames import TrainedEncoder
 
 # `seed` is the head's. The views keep theirs, so that another seed needs no new cache.
 _EXTRACT_FIELDS = {field.name for field in fields(ExtractSettings)} - {"seed"}
@@ -58,7 +58,7 @@ def run(
     from tssl.evaluation.protocol import make_protocol
     from tssl.evaluation.scores import evaluate
     from tssl.report.page import check_target, write_report
-    from tssl.training.temporal import train_head, training_rows
+    from tssl.train.temporal import train_head, training_rows
 
     # Whatever can be refused is refused before the hours of extraction.
     check_alone("run")
@@ -81,9 +81,9 @@ def run(
     options = {key: value for key, value in settings.items() if key in _EXTRACT_FIELDS}
     encoder = None
     if pretrain_frames:
-        from tssl.tuning.pretrain import train_encoder
-        from tssl.tuning.session import pretraining_videos
-        from tssl.tuning.settings import FrameSettings
+        from tssl.train.frames import train_encoder
+        from tssl.train.settings import FrameSettings
+        from tssl.train.start import pretraining_videos
 
         if existing_manifest(out / "cache", "cache") and not existing_manifest(out / "encoder", "encoder"):
             raise TsslError(f"{out} was made without --pretrain-frames; choose a new folder")

@@ -7,13 +7,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from tssl._core.errors import SettingError, TsslError, check_choice, check_range
+from tssl._core.settings import convert_fields, setting_name
+from tssl._core.text import read_text
 from tssl.ablation.studies import STUDIES
 from tssl.bevt.settings import MaskedSettings, masked_settings
 from tssl.cache.spec import ExtractSettings
-from tssl.errors import SettingError, TsslError, check_choice, check_range
-from tssl.pretext.settings import TEMPORAL_FIELDS, TemporalSettings, temporal_settings
-from tssl.text import read_text
-from tssl.values import convert_fields, setting_name
+from tssl.temporal.settings import TEMPORAL_FIELDS, TemporalSettings, temporal_settings
 from tssl.video.views import Augmentation
 
 MAX_VARIANTS = 1000

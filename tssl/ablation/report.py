@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from tssl.artefact import write_file, write_json
-from tssl.evaluation.names import HEADINGS
-from tssl.text import inert
+from tssl._core.artefact import write_file, write_json
+from tssl._core.text import inert
+from tssl.metrics.names import HEADINGS
 
 _SHOWN = ("r1", "r5", "linear_top1", "map", "ofl_ap", "tsp_top1")
 

@@ -13,32 +13,32 @@ from typing import Any
 
 from joblib import Parallel, delayed
 
-from tssl.ablation.plan import Variant, plan_seeds, plan_variants, read_plan, with_baselines
-from tssl.ablation.report import Ablation, summarise
-from tssl.ablation.studies import STUDIES
-from tssl.ablation.tokens import TokenMaker
-from tssl.artefact import (
+from tssl._core.artefact import (
     PathLike,
     claim_folder,
     fingerprint,
     read_json,
     write_json,
 )
+from tssl._core.errors import SettingError
+from tssl._core.hardware import core_count, pick_device
+from tssl._core.launch import check_alone
+from tssl._core.progress import SILENT, Progress
+from tssl.ablation.plan import Variant, plan_seeds, plan_variants, read_plan, with_baselines
+from tssl.ablation.report import Ablation, summarise
+from tssl.ablation.studies import STUDIES
+from tssl.ablation.tokens import TokenMaker
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row, match_rows
-from tssl.errors import SettingError
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import Protocol, cross_validation, make_protocol
 from tssl.evaluation.scores import unseen_pretext
-from tssl.hardware import core_count, pick_device
-from tssl.launch import check_alone
-from tssl.models.features import cache_blocks
-from tssl.models.fusion import feature_mixes
-from tssl.pretext.batches import derive
-from tssl.pretext.settings import READOUT_FIELDS, TemporalSettings
-from tssl.progress import SILENT, Progress
-from tssl.training.identity import code_name
-from tssl.training.temporal import train_head
+from tssl.features.fusion import feature_mixes
+from tssl.features.readout import cache_blocks
+from tssl.temporal.batches import derive
+from tssl.temporal.settings import READOUT_FIELDS, TemporalSettings
+from tssl.train.identity import code_name
+from tssl.train.temporal import train_head
 
 _SCORES, _HEADS = "scores", "heads"
 

@@ -5,17 +5,17 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tssl._core.artefact import PathLike, fingerprint
+from tssl._core.errors import TsslError
+from tssl._core.progress import Progress
 from tssl.ablation.plan import Variant
-from tssl.artefact import PathLike, fingerprint
-from tssl.cache.agreement import FREE_OF_LIKE
-from tssl.cache.extract import extract
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import ExtractSettings
 from tssl.datasets.table import Row
-from tssl.encoder.files import video_model
-from tssl.errors import TsslError
-from tssl.progress import Progress
-from tssl.training.identity import code_name
+from tssl.encoders.files import video_model
+from tssl.extraction.agreement import FREE_OF_LIKE
+from tssl.extraction.extract import extract
+from tssl.train.identity import code_name
 from tssl.video.sources import Source, find_videos
 
 _SAMPLING = ("encoder", "image_size", "frame_step", "fps")
@@ -51,8 +51,8 @@ class TokenMaker:
         return self.out / "encoders" / fingerprint([plain, self.base.fingerprint(row.video for row in train)])
 
     def _stage_one(self, wanted: ExtractSettings, steps: int | None, train: list[Row]) -> ExtractSettings:
-        from tssl.tuning.pretrain import train_encoder
-        from tssl.tuning.settings import FrameSettings
+        from tssl.train.frames import train_encoder
+        from tssl.train.settings import FrameSettings
 
         options = {name: getattr(wanted, name) for name in _SAMPLING}
         options |= asdict(FrameSettings(steps=steps))

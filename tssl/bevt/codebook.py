@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tssl.encoder.choice import float_engine
-from tssl.encoder.model import FrameEncoder
-from tssl.encoder.patches import PatchEncoder, patch_layers
+from tssl.encoders.image import FrameEncoder
+from tssl.encoders.patches import PatchEncoder, patch_layers
+from tssl.engines.choice import float_engine
 from tssl.video import render
 
 VOCABULARY = 1024

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tssl.encoder.checkpoints import fit_faults, read_checkpoint
-from tssl.errors import TsslError
+from tssl._core.errors import TsslError
+from tssl.encoders.checkpoints import fit_faults, read_checkpoint
 
 STRIDE = 8  # pixels a token: 256 px give 32 x 32
 _WAY_OUT = "give DALL-E's encoder.pkl, or its state_dict"

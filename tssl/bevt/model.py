@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tssl.backbones.base import VideoBackbone
-from tssl.tuning.trainable import in_chunks, unfreeze
+from tssl.encoders.video.base import VideoBackbone
+from tssl.train.trainable import in_chunks, unfreeze
 
 _SHARPNESS = 16.0  # the first logits are about this many times a cosine
 

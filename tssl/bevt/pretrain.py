@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from torch import nn
 
-from tssl import ranks
-from tssl.artefact import PathLike, read_manifest, write_manifest
-from tssl.backbones.base import VideoBackbone
-from tssl.backbones.loading import as_backbone
+from tssl._core import ranks
+from tssl._core.artefact import PathLike, read_manifest, write_manifest
+from tssl._core.progress import SILENT, Progress
 from tssl.bevt.model import MaskedModel
 from tssl.bevt.settings import MaskedSettings, masked_settings
 from tssl.bevt.targets import CODEBOOK, PRIMING_CROPS, choose_tokenizer, fit_codebook, sample_crops
 from tssl.bevt.tasks import StreamTask, TwoStreams
 from tssl.bevt.tokenizer import Tokenizer
 from tssl.datasets.table import Row
-from tssl.encoder.files import VIDEO_MODEL
-from tssl.pretext import samplers
-from tssl.progress import SILENT, Progress
-from tssl.training.folder import FIRST_PHASE, begin, status_of
-from tssl.training.loop import CHECKPOINT, Schedule, autocast, seeded, train
-from tssl.tuning.collection import Collection
-from tssl.tuning.loader import Loader, augmenter
-from tssl.tuning.session import (
+from tssl.encoders.files import VIDEO_MODEL
+from tssl.encoders.video.base import VideoBackbone
+from tssl.encoders.video.loading import as_backbone
+from tssl.temporal import samplers
+from tssl.train.collection import Collection
+from tssl.train.loader import Loader, augmenter
+from tssl.train.loop import CHECKPOINT, Schedule, autocast, seeded, train
+from tssl.train.run import FIRST_PHASE, begin, status_of
+from tssl.train.start import (
     TOKEN_OPTIONS,
     Start,
     clip_window,
@@ -37,7 +37,7 @@ from tssl.tuning.session import (
     pretraining_videos,
     sources_of,
 )
-from tssl.tuning.trainable import unfuse_attention, write_encoder
+from tssl.train.trainable import unfuse_attention, write_encoder
 from tssl.video.sources import Source, find_images
 from tssl.video.views import Augmentation
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tssl.errors import check_choice, check_range
-from tssl.pretext.settings import PRESETS
-from tssl.tuning.settings import EncoderTraining
-from tssl.values import convert_fields
+from tssl._core.errors import check_choice, check_range
+from tssl._core.settings import convert_fields
+from tssl.temporal.settings import PRESETS
+from tssl.train.settings import EncoderTraining
 
 MAX_VOCABULARY = 2**16
 

@@ -7,18 +7,18 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from tssl import ranks
-from tssl.artefact import PathLike, file_digest, write_file
-from tssl.backbones.base import VideoBackbone
+from tssl._core import ranks
+from tssl._core.artefact import PathLike, file_digest, write_file
+from tssl._core.errors import SettingError, TsslError
+from tssl._core.progress import Progress
 from tssl.bevt import codebook, dalle
 from tssl.bevt.codebook import Codebook
 from tssl.bevt.settings import MaskedSettings
 from tssl.bevt.tokenizer import Tokenizer, own_tokenizer
-from tssl.encoder.choice import half_precision
-from tssl.encoder.model import load_encoder
-from tssl.errors import SettingError, TsslError
-from tssl.progress import Progress
-from tssl.tuning.loader import Draw, Loader
+from tssl.encoders.image import load_encoder
+from tssl.encoders.video.base import VideoBackbone
+from tssl.engines.choice import half_precision
+from tssl.train.loader import Draw, Loader
 
 CODEBOOK = "codebook.safetensors"
 PRIMING_CROPS = 256

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tssl import ranks
+from tssl._core import ranks
 from tssl.bevt.masks import nearest_visible, tube_mask
 from tssl.bevt.tokenizer import Tokenizer
-from tssl.pretext import samplers
-from tssl.tuning.loader import Draw
-from tssl.tuning.tasks import PixelTask
-from tssl.tuning.trainable import in_chunks
+from tssl.temporal import samplers
+from tssl.train.loader import Draw
+from tssl.train.pixels import PixelTask
+from tssl.train.trainable import in_chunks
 
 
 def masked_tokens(tokens: Tensor, mask: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tssl.artefact import fingerprint
+from tssl._core.artefact import fingerprint
+from tssl._core.errors import SettingError, check_range, first_line
 from tssl.bevt.settings import MAX_VOCABULARY
-from tssl.encoder.choice import float_engine
-from tssl.encoder.engine import Engine, TorchEngine
-from tssl.errors import SettingError, check_range, first_line
-from tssl.training.identity import code_name
+from tssl.engines.base import Engine, TorchEngine
+from tssl.engines.choice import float_engine
+from tssl.train.identity import code_name
 from tssl.video import render
 
 

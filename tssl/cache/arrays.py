@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tssl.artefact import read_json, write_json, zarr_group
-from tssl.errors import TsslError
+from tssl._core.artefact import read_json, write_json, zarr_group
+from tssl._core.errors import TsslError
 
 MODEL = "model"
 _MODEL_ARRAYS = ("xml", "weights")

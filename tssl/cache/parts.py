@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from tssl._core.errors import TsslError
+from tssl._core.text import some
 from tssl.cache import arrays
 from tssl.cache.records import COLUMNS, INCOMING, PARTS, Record
-from tssl.errors import TsslError
-from tssl.text import some
 
 SUSPECT = ".suspect"
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from tssl.artefact import PathLike, fingerprint, read_json, read_manifest
+from tssl._core.artefact import PathLike, fingerprint, read_json, read_manifest
+from tssl._core.errors import TsslError
 from tssl.cache.parts import Part, read_parts, token_checks
 from tssl.cache.records import SETTINGS, Catalogue, catalogue
 from tssl.cache.spec import CacheSpec
-from tssl.cache.timeline import Timeline
-from tssl.errors import TsslError
+from tssl.video.clock import Timeline
 
 _MAX_OPEN_PARTS = 10_000  # Linux allows a process 65,530 maps
 

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from tssl.encoder.info import DEFAULT_ENCODER, EncoderInfo
-from tssl.errors import SettingError, check_choice, check_range
+from tssl._core.errors import SettingError, check_choice, check_range
+from tssl.encoders.info import DEFAULT_ENCODER, EncoderInfo
 from tssl.video.views import Augmentation
 
 MAX_VIEWS = 64

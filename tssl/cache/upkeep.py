@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tssl.artefact import PathLike
+from tssl._core.artefact import PathLike
+from tssl._core.errors import TsslError
+from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache import arrays
 from tssl.cache.parts import SUSPECT, DamageError, Part, read_parts
 from tssl.cache.reader import FeatureCache, read_spec
 from tssl.cache.records import INCOMING, SETTINGS, Record, catalogue
 from tssl.cache.spec import CacheSpec
 from tssl.cache.writer import PART_BYTES, CacheWriter
-from tssl.errors import TsslError
-from tssl.progress import SILENT, Progress, tracked
 
 
 @dataclass(frozen=True)

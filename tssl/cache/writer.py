@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tssl.artefact import STALE_SECONDS, claim_folder, fingerprint, new_folder, publish, read_json
+from tssl._core.artefact import STALE_SECONDS, claim_folder, fingerprint, new_folder, publish, read_json
 from tssl.cache import arrays
 from tssl.cache.parts import table_checksum, token_checks
 from tssl.cache.records import COLUMNS, INCOMING, PARTS, SETTINGS, Record

@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from tssl.artefact import PathLike, write_file
+from tssl._core.artefact import PathLike, write_file
+from tssl._core.errors import SettingError, TsslError, check_choice, check_range
+from tssl._core.progress import SILENT, Progress
 from tssl.datasets.official import READERS, Annotations
 from tssl.datasets.table import Row, table_text
-from tssl.errors import SettingError, TsslError, check_choice, check_range
-from tssl.progress import SILENT, Progress
 
 
 @dataclass(frozen=True)

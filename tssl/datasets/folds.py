@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tssl.artefact import fingerprint
+from tssl._core.artefact import fingerprint
 from tssl.datasets.table import Row
 
 MAX_HELD_OUT = 500

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tssl.artefact import PathLike
+from tssl._core.artefact import PathLike
+from tssl._core.errors import TsslError
 from tssl.datasets.table import Row
-from tssl.errors import TsslError
 
 
 def label_matrix(rows: Sequence[Row], table: PathLike) -> tuple[list[str], np.ndarray, bool]:

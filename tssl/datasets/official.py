@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tssl._core.errors import TsslError
+from tssl._core.text import read_text
 from tssl.datasets.table import Row, column_rows
-from tssl.errors import TsslError
-from tssl.text import read_text
 from tssl.video.sources import VIDEO_SUFFIXES, find_videos
 
 NTU_TRAIN_PEOPLE = frozenset([1, 2, 4, 5, 8, 9, *range(13, 20), 25, 27, 28, 31, 34, 35, 38])

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from posixpath import normpath, splitext
 
-from tssl.artefact import PathLike
-from tssl.errors import TsslError
-from tssl.progress import Progress
-from tssl.text import FORMULA_SIGNS, inert, read_text, some
+from tssl._core.artefact import PathLike
+from tssl._core.errors import TsslError
+from tssl._core.progress import Progress
+from tssl._core.text import FORMULA_SIGNS, inert, read_text, some
 from tssl.video.sources import VIDEO_SUFFIXES
 
 COLUMNS = ("video", "label", "split", "group", "gait")

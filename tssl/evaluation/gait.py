@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tssl.datasets.table import Row
-from tssl.evaluation.metrics import mean_of_known
+from tssl.metrics.classification import mean_of_known
 
 
 def gait_scores(

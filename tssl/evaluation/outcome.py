@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from tssl.evaluation import metrics
 from tssl.evaluation.gait import gait_scores
 from tssl.evaluation.probe import probe_scores
 from tssl.evaluation.protocol import Protocol
-from tssl.models.features import Blocks
-from tssl.models.fusion import Fusion, Mix
+from tssl.features.fusion import Fusion, Mix
+from tssl.features.readout import Blocks
+from tssl.metrics import classification as metrics
 from tssl.search.store import VectorStore
 
 KS = (1, 5, 10)

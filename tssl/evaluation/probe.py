@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tssl._core.hardware import has_bf16
 from tssl.datasets.folds import group_folds
-from tssl.evaluation.metrics import mean_average_precision, top_hits
-from tssl.hardware import has_bf16
+from tssl.metrics.classification import mean_average_precision, top_hits
 
 STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C, for features of unit length
 _ONE_FOLD_ABOVE = 5000

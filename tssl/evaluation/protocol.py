@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from tssl.artefact import PathLike
+from tssl._core.artefact import PathLike
+from tssl._core.errors import TsslError
 from tssl.datasets.folds import group_folds
 from tssl.datasets.labels import label_matrix
 from tssl.datasets.table import Row
-from tssl.errors import TsslError
 
 MAX_FOLDS = 10
 

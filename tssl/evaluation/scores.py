@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from tssl.artefact import PathLike
+from tssl._core.artefact import PathLike
+from tssl._core.hardware import pick_device
+from tssl._core.progress import SILENT, Progress
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import match_rows
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import make_protocol
-from tssl.hardware import pick_device
-from tssl.models.features import cache_blocks, load_head
-from tssl.models.fusion import feature_mixes
-from tssl.models.head import Head
-from tssl.progress import SILENT, Progress
-from tssl.training.objective import pretext_scores
+from tssl.features.fusion import feature_mixes
+from tssl.features.readout import cache_blocks, load_head
+from tssl.temporal.head import Head
+from tssl.temporal.objective import pretext_scores
 
 MAX_CONFUSION_CLASSES = 1000
 

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from tssl.artefact import PathLike, write_json
-from tssl.errors import TsslError, VideoError
-from tssl.progress import SILENT, Progress
-from tssl.propagation.metrics import boundary_similarity, region_similarity
+from tssl._core.artefact import PathLike, write_json
+from tssl._core.errors import TsslError, VideoError
+from tssl._core.progress import SILENT, Progress
+from tssl._core.text import read_text
+from tssl.metrics.propagation import boundary_similarity, region_similarity
 from tssl.propagation.tracker import Job, PropagationSettings, Tracker, carry_out
-from tssl.text import read_text
 from tssl.video.reader import first_frame
 from tssl.video.sources import frame_files
 

@@ -13,13 +13,13 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from tssl.artefact import PathLike, write_json
+from tssl._core.artefact import PathLike, write_json
+from tssl._core.errors import TsslError, VideoError
+from tssl._core.progress import SILENT, Progress
+from tssl._core.text import read_text
 from tssl.datasets.table import match_rows
-from tssl.errors import TsslError, VideoError
-from tssl.progress import SILENT, Progress
-from tssl.propagation.metrics import joint_errors, pck
+from tssl.metrics.propagation import joint_errors, pck
 from tssl.propagation.tracker import Job, PropagationSettings, Tracker, carry_out
-from tssl.text import read_text
 from tssl.video.reader import first_frame
 from tssl.video.sources import find_videos
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tssl.artefact import (
+from tssl._core.artefact import (
     claim_folder,
     fingerprint,
     new_file,
@@ -22,14 +22,14 @@ from tssl.artefact import (
     read_manifest,
     write_json,
 )
-from tssl.encoder.choice import MIN_CROPS_TO_CONVERT, float_engine, half_precision
-from tssl.encoder.engine import Engine
-from tssl.encoder.info import DEFAULT_ENCODER
-from tssl.encoder.model import load_encoder
-from tssl.encoder.patches import PatchEncoder, patch_size
-from tssl.errors import TsslError, VideoError, check_choice, check_range
-from tssl.hardware import pick_device
-from tssl.progress import Progress
+from tssl._core.errors import TsslError, VideoError, check_choice, check_range
+from tssl._core.hardware import pick_device
+from tssl._core.progress import Progress
+from tssl.encoders.image import load_encoder
+from tssl.encoders.info import DEFAULT_ENCODER
+from tssl.encoders.patches import PatchEncoder, patch_size
+from tssl.engines.base import Engine
+from tssl.engines.choice import MIN_CROPS_TO_CONVERT, float_engine, half_precision
 from tssl.propagation.nearest import Propagator
 from tssl.video import render
 from tssl.video.isolation import isolated

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from tssl.artefact import PathLike, fingerprint, write_file
+from tssl._core.artefact import PathLike, fingerprint, write_file
+from tssl._core.errors import TsslError, VideoError
+from tssl._core.hardware import core_count
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row
-from tssl.errors import TsslError, VideoError
-from tssl.evaluation.names import heading, pretext_text
 from tssl.evaluation.protocol import Protocol
-from tssl.hardware import core_count
-from tssl.models.features import Blocks, cache_blocks
-from tssl.models.fusion import Fusion, feature_mixes
-from tssl.models.head import Head
+from tssl.features.fusion import Fusion, feature_mixes
+from tssl.features.readout import Blocks, cache_blocks
+from tssl.metrics.names import heading, pretext_text
 from tssl.report import figures
 from tssl.search.store import VectorStore
-from tssl.training.loop import METRICS
+from tssl.temporal.head import Head
+from tssl.train.loop import METRICS
 from tssl.video import previews
 from tssl.video.isolation import isolated_call
 

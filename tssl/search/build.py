@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tssl.artefact import (
+from tssl._core.artefact import (
     PathLike,
     SaveTimer,
     claim_folder,
@@ -27,21 +27,21 @@ from tssl.artefact import (
     write_json,
     write_manifest,
 )
+from tssl._core.errors import TsslError, check_range
+from tssl._core.progress import SILENT, Progress
 from tssl.cache import arrays
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
-from tssl.encoder.files import local_files
-from tssl.errors import TsslError, check_range
-from tssl.models.features import Blocks, joined, load_head, plain_view
-from tssl.models.fusion import MIN_VIDEOS_TO_STANDARDISE, feature_mixes
-from tssl.progress import SILENT, Progress
+from tssl.encoders.files import local_files
+from tssl.features.fusion import MIN_VIDEOS_TO_STANDARDISE, feature_mixes
+from tssl.features.readout import Blocks, joined, load_head, plain_view
 from tssl.search import store
 from tssl.search.index import ENCODER, HEAD, SOURCES, VideoIndex
-from tssl.search.layer import Layer, row_blocks
+from tssl.search.subindex import Layer, row_blocks
 from tssl.search.windows import window_counts, windows_of
 
 if TYPE_CHECKING:
-    from tssl.models.head import Head
+    from tssl.temporal.head import Head
 
 DEFAULTS = {"window": 2.0, "recall": 0.95, "exact": False}
 SAVE_SECONDS = 50.0

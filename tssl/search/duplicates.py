@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tssl.artefact import PathLike
+from tssl._core.artefact import PathLike
+from tssl._core.errors import check_range
+from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import match_rows
-from tssl.errors import check_range
-from tssl.models.features import plain_view
-from tssl.progress import SILENT, Progress, tracked
+from tssl.features.readout import plain_view
 from tssl.search.build import LayerBuilder
-from tssl.search.layer import Layer
+from tssl.search.subindex import Layer
 from tssl.search.windows import HOPS, window_counts
 
 THRESHOLD = 0.18

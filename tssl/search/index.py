@@ -14,19 +14,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tssl.artefact import PathLike, read_json, read_manifest
+from tssl._core.artefact import PathLike, read_json, read_manifest
+from tssl._core.errors import SettingError, TsslError, check_range
+from tssl._core.progress import SILENT, Progress
 from tssl.cache.spec import CacheSpec
-from tssl.errors import SettingError, TsslError, check_range
-from tssl.models.features import joined, load_head
-from tssl.progress import SILENT, Progress
-from tssl.search.layer import Layer, row_blocks
+from tssl.features.readout import joined, load_head
 from tssl.search.moments import Hit, Probe, find_moments, query_windows
+from tssl.search.subindex import Layer, row_blocks
 from tssl.search.windows import HOPS, window_counts, windows_of
 from tssl.video.sources import is_image
 
 if TYPE_CHECKING:
-    from tssl.cache.query import QueryEmbedder
-    from tssl.models.head import Head
+    from tssl.extraction.query import QueryEmbedder
+    from tssl.temporal.head import Head
 
 HEAD, ENCODER, SOURCES = "head", "encoder", "sources.json"
 
@@ -126,7 +126,7 @@ class VideoIndex:
 
     @cached_property
     def _embedder(self) -> QueryEmbedder:
-        from tssl.cache.query import QueryEmbedder
+        from tssl.extraction.query import QueryEmbedder
 
         spec = CacheSpec.from_json(self._manifest)
         settings, name = replace(spec.settings, views=1, decoder="pyav", perturbation=None), spec.encoder.name

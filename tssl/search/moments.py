@@ -7,7 +7,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from tssl.search.layer import Layer
+from tssl.search.subindex import Layer
 from tssl.search.windows import HOPS
 
 MAX_QUERY_WINDOWS = 16

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tssl.errors import TsslError, VideoError
+from tssl._core.errors import TsslError, VideoError
 from tssl.video import pyav_decoder
 from tssl.video.frames import LazyFrame, stretch, with_times
 

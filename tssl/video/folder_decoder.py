@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from tssl.errors import VideoError
+from tssl._core.errors import VideoError
 from tssl.video.frames import DEFAULT_FPS, LazyFrame, check_size
 from tssl.video.isolation import alive
 from tssl.video.sources import frame_files

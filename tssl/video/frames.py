@@ -9,7 +9,7 @@ from typing import SupportsFloat
 
 import numpy as np
 
-from tssl.errors import VideoError
+from tssl._core.errors import VideoError
 from tssl.video.isolation import alive
 
 DEFAULT_FPS = 25.0  # of folders of frames, and of streams that state no rate

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tssl.errors import TsslError, VideoError, first_line
+from tssl._core.errors import TsslError, VideoError, first_line
 
 PATIENCE_SECONDS = 120  # without a single frame
 

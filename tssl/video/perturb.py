@@ -6,7 +6,7 @@ import re
 import numpy as np
 from PIL import Image
 
-from tssl.errors import SettingError
+from tssl._core.errors import SettingError
 
 KINDS = ("translation", "gaussian", "jpeg")
 NOISE_SIGMAS = (0.08, 0.12, 0.18, 0.26, 0.38)

@@ -12,7 +12,7 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
-from tssl.errors import VideoError
+from tssl._core.errors import VideoError
 from tssl.video.frames import DEFAULT_FPS, LazyFrame, check_size, stretch, with_times
 
 _SEEK_SECONDS = 4.0  # nearer than this, decoding on is as quick

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tssl.artefact import PathLike
-from tssl.errors import VideoError, check_choice
+from tssl._core.artefact import PathLike
+from tssl._core.errors import VideoError, check_choice
 from tssl.video import folder_decoder, pyav_decoder
 from tssl.video.frames import DEFAULT_FPS, Frame, LazyFrame
 from tssl.video.isolation import isolated, isolated_call

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tssl.errors import VideoError
+from tssl._core.errors import VideoError
 from tssl.video import folder_decoder, pyav_decoder
 from tssl.video.frames import DEFAULT_FPS, with_times
 from tssl.video.isolation import alive

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tssl.artefact import PathLike, file_digest
-from tssl.errors import TsslError
-from tssl.text import read_text
+from tssl._core.artefact import PathLike, file_digest
+from tssl._core.errors import TsslError
+from tssl._core.text import read_text
 
 VIDEO_SUFFIXES = frozenset(
     [".3gp", ".asf", ".avi", ".flv", ".gif", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg"]

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tssl.artefact import PathLike, new_folder
-from tssl.errors import TsslError
+from tssl._core.artefact import PathLike, new_folder
+from tssl._core.errors import TsslError
 from tssl.video.writer import write_video
 
 # Each class is the one beside it played backwards, so no single frame tells the two apart.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tssl.errors import check_range
+from tssl._core.errors import check_range
 
 CLIP_AREA = (0.5, 0.9)  # Algorithm 1: 70% of the frame on average,
 FRAME_AREA = (0.65, 0.95)  # then 80% of that, for each frame

@@ -19,10 +19,10 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from tssl.artefact import PathLike, fingerprint, write_file
-from tssl.errors import TsslError, VideoError
-from tssl.hardware import core_count
-from tssl.progress import SILENT, Progress
+from tssl._core.artefact import PathLike, fingerprint, write_file
+from tssl._core.errors import TsslError, VideoError
+from tssl._core.hardware import core_count
+from tssl._core.progress import SILENT, Progress
 from tssl.search.index import VideoIndex
 from tssl.search.moments import Hit
 from tssl.video import previews

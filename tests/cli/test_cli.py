@@ -1,0 +1,156 @@
+import inspect
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import command, noise_video
+
+import tssl
+
+ROOT = Path(__file__).parents[2]
+VIDEO = "fall/fall_00.mp4"
+
+
+def test_the_stages_one_by_one(tmp_path, clips, encoder, capsys):
+    cache, head, index, table = (
+        tmp_path / "cache",
+        tmp_path / "head",
+        tmp_path / "index",
+        clips / "dataset.csv",
+    )
+
+    def output(*arguments):
+        done = command(capsys, *arguments)
+        assert done.code == 0, done.err
+        return json.loads(done.out) if "--json" in arguments else done.out
+
+    assert "18 extracted" in output(
+        "extract", clips / "videos", "--out", cache, "--encoder", encoder, "--views", 3
+    )
+    info = output("info", cache, "--json")
+    assert (info["videos"], info["frames"], info["views"], info["dim"]) == (18, 18 * 24, 3, 48)
+    assert "24 to 24 a video" in output("info", cache)
+    training = ("--dataset", table, "--steps", 5, "--set", "skips=1,2", "--set", "Pre-Norm=False")
+    assert "unseen videos: OFL AP" in output("pretrain-temporal", cache, "--out", head, *training)
+    assert (tssl.Head.load(head).settings.skips, tssl.Head.load(head).settings.pre_norm) == ((1, 2), False)
+    output("index", cache, "--head", head, "--out", index)
+    hits = output("retrieve", VIDEO, "--index", index, "-k", 3, "--json")
+    assert hits == [{"video": hit.video, "score": hit.score} for hit in tssl.retrieve(VIDEO, index, 3)]
+    assert f"{hits[0]['score']:.3f}  {hits[0]['video']}" in output("retrieve", VIDEO, "--index", index)
+    scores = output("evaluate", cache, "--dataset", table, "--head", head, "--json")
+    assert scores == tssl.evaluate(cache, table, head)
+    assert list(scores["features"]) == ["static", "drift", "temporal", "fused"]
+    grid = (
+        "--grid",
+        "skips=[1,2],[1,3]",
+        "--seeds",
+        1,
+        "--steps",
+        2,
+        "--jobs",
+        1,
+        "--out",
+        tmp_path / "ablation",
+    )
+    assert "skips=[1, 3]" in output("ablate", cache, "--dataset", table, *grid)
+
+
+def test_run_skips_bad_files_resumes_and_follows_new_videos(tmp_path, clips, encoder, capsys):
+    videos = shutil.copytree(clips / "videos", tmp_path / "videos")
+    (videos / "[red]bad\x1b.mp4").touch()
+    arguments = ("run", videos, "--out", tmp_path / "out", "--encoder", encoder, "--steps", 3)
+    first = command(capsys, *arguments)
+    assert first.code == 3
+    assert r"[red]bad\x1b.mp4: the file is empty" in first.err
+    (videos / "[red]bad\x1b.mp4").unlink()
+    second = command(capsys, *arguments)
+    assert (second.code, "already trained" in second.err, "0 extracted" in second.out) == (0, True, True)
+    noise_video(videos / "new.mp4")
+    assert "trained again" in command(capsys, *arguments).err
+    assert len(tssl.VideoIndex.open(tmp_path / "out/index")) == 19
+
+
+def test_the_demo_says_that_it_is_synthetic_and_motion_wins(tmp_path, encoder, capsys):
+    done = command(capsys, "demo", "--out", tmp_path, "--encoder", encoder)
+    assert (done.code, "synthetic" in done.out) == (0, True)
+    features = json.loads((tmp_path / "scores.json").read_text())["features"]
+    assert features["temporal"]["linear_top1"] > features["static"]["linear_top1"] + 15
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ("extract nowhere --out c", 1, "nowhere does not exist"),
+        ("extract {videos} --out c --encoder vit_nope", 1, "unknown encoder"),
+        ("extract {videos} --out {run}/cache --views 5", 1, "views 2, not 5"),
+        ("extract {videos} --out c --views 0", 2, "views must be between 1 and 64"),
+        ("extract {videos} --out c --fps 5 --frame-step 2", 2, "give one of them"),
+        ("extract {videos} --out c --device tpu", 2, "unknown device"),
+        ("run {videos} --out c --dataset missing.csv", 1, "missing.csv does not exist"),
+        ("run {videos} --out c --set out=x", 2, "unknown setting"),
+        ("info {run}/head", 1, "is not a tssl cache"),
+        ("index {run}/cache --out {run}/head", 1, "is not a tssl index"),
+        ("index {run}/cache --out {run}/scores.json/x", 1, "Not a directory"),
+        ("retrieve x --index {run}/index -k 0", 2, "k must be at least 1"),
+    ],
+)
+def test_bad_input_is_one_line(tmp_path, monkeypatch, clips, finished, capsys, arguments, code, message):
+    monkeypatch.chdir(tmp_path)
+    done = command(
+        capsys, *(word.format(videos=clips / "videos", run=finished) for word in arguments.split())
+    )
+    assert (done.code, done.out, done.err.count("\n")) == (code, "", 1)
+    assert message in done.err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "arguments", ["--help", "info cache", f"retrieve {VIDEO} --index index", "extract {} --out cache"]
+)
+def test_quick_commands_import_nothing_slow(clips, finished, arguments):
+    call = [sys.executable, "-X", "importtime", "-c", "from tssl_cli.main import main; main()"]
+    words = [word.format(clips / "videos") for word in arguments.split()]
+    done = subprocess.run([*call, *words], cwd=finished, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "timm", "sklearn", "zarr", "openvino", "av"}
+
+
+@pytest.mark.parametrize("name", [name for name in tssl.__all__ if name != "TsslError"])
+def test_public_signatures_can_be_read(name):
+    """An annotation that names a class which is imported only for type checking would raise NameError."""
+    public = getattr(tssl, name)
+    methods = [getattr(public, method) for method in vars(public) if not method.startswith("_")]
+    assert all(inspect.signature(call) for call in (public, *methods) if callable(call))
+
+
+def test_a_built_wheel_runs_outside_the_checkout(tmp_path, clips, encoder):
+    source = tmp_path / "source"
+    for name in ("tssl", "cli"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    modules = {str(file.relative_to(source)).replace("cli/", "tssl_cli/") for file in source.rglob("*.py")}
+    uv, here = (
+        [sys.executable, "-m", "uv", "--quiet", "--offline", "--no-cache"],
+        ["--python", sys.executable],
+    )
+    subprocess.run(
+        [*uv, "build", *here, "--wheel", "--no-build-isolation", "-o", tmp_path, source], check=True
+    )
+    (wheel,) = tmp_path.glob("temporal_ssl-*.whl")
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")} == modules
+    subprocess.run(
+        [*uv, "pip", "install", *here, "--no-deps", "--target", tmp_path / "site", wheel], check=True
+    )
+    arguments = ["run", clips / "videos", "--out", "out", "--encoder", encoder, "--steps", "2"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    subprocess.run(
+        [sys.executable, tmp_path / "site/bin/tssl", *arguments], cwd=tmp_path, env=environment, check=True
+    )
+    assert len(tssl.retrieve(VIDEO, tmp_path / "out/index")) == 10

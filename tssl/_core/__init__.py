@@ -1,0 +1,1 @@
+"""Errors, files, progress, devices and settings, which every other package uses."""

@@ -1,0 +1,196 @@
+"""What caches, heads and indexes share: a manifest, safe writes, and checks that they belong together."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tssl._core.errors import TsslError
+
+type PathLike = str | os.PathLike[str]
+
+FORMAT = 1
+STALE_SECONDS = 3600  # a temporary file this old was left by a kill
+_OWN_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
+_MAKERS = {
+    "cache": "extract",
+    "head": "pretrain-temporal",
+    "index": "index",
+    "ablation": "ablate",
+    "encoder": "pretrain-frames",
+    "propagation": "propagate",
+    "classifier": "finetune",
+}
+
+
+def _manifest_path(folder: Path, kind: str) -> Path:
+    return folder / ("zarr.json" if kind == "cache" else f"{kind}.json")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError) as error:
+        raise TsslError(f"{path} is damaged ({error}); restore it from a copy, or make it again") from None
+
+
+def _find_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
+    path = _manifest_path(folder, kind)
+    if not path.is_file():
+        return None
+    manifest = read_json(path)
+    if kind == "cache" and isinstance(manifest, dict):
+        manifest = manifest.get("attributes")
+    return manifest if isinstance(manifest, dict) and manifest.get("kind") == f"tssl-{kind}" else None
+
+
+def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
+    manifest = _find_manifest(folder, kind)
+    if manifest is None:
+        if _find_manifest(folder / kind, kind):
+            raise TsslError(f"{folder} is not a tssl {kind}; did you mean {folder / kind}?")
+        problem = f"is not a tssl {kind}" if folder.exists() else "does not exist"
+        raise TsslError(f"{folder} {problem}; give a folder made by `tssl {_MAKERS[kind]}`")
+    if manifest["format"] > FORMAT:
+        raise TsslError(
+            f"{folder} has format {manifest['format']}, and this tssl reads up to {FORMAT}; upgrade tssl"
+        )
+    return manifest
+
+
+def existing_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
+    """The manifest of an output folder, or None if it is free. Anyone else's folder is refused."""
+    if not folder.exists() or (folder.is_dir() and all(map(_OWN_TEMPORARY.fullmatch, os.listdir(folder)))):
+        return None
+    if _find_manifest(folder, kind) is None:
+        raise TsslError(f"{folder} exists and is not a tssl {kind}; choose a new or empty folder")
+    return read_manifest(folder, kind)
+
+
+def write_manifest(folder: Path, kind: str, /, **fields: Any) -> None:
+    manifest = {"kind": f"tssl-{kind}", "format": FORMAT, **fields}
+    write_json(_manifest_path(folder, kind), zarr_group(manifest) if kind == "cache" else manifest)
+
+
+def zarr_group(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+
+
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    write_file(path, json.dumps(value, indent=indent).encode())
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _temporary(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def publish(source: Path, target: Path) -> None:
+    """Sync a file or a folder's tree, then rename it: after a crash it is whole or absent."""
+    for path in [*source.rglob("*"), source]:
+        _sync(path)
+    source.replace(target)
+    _sync(target.parent)
+
+
+@contextmanager
+def new_file(target: Path) -> Iterator[Path]:
+    """A path to write, which then appears as `target`."""
+    temporary = _temporary(target)
+    try:
+        yield temporary
+        publish(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with new_file(path) as temporary:
+        temporary.write_bytes(data)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """A folder to fill, which then appears as `target`. That must be absent or empty."""
+    temporary = _temporary(target)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        publish(temporary, target)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+class SaveTimer:
+    """When to store work in progress: every so often, and less often if it would take a tenth of the time."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._next = seconds, time.monotonic() + seconds
+
+    def due(self) -> bool:
+        return time.monotonic() > self._next
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._next = time.monotonic() + max(self.seconds, 10 * (time.monotonic() - started - 1))
+
+
+def claim_folder(folder: Path, kind: str, /, **fields: Any) -> None:
+    """Make an output folder, unless it is there. The manifest comes first, so a kill leaves it ours.
+
+    An empty folder is filled and not replaced: it may be a mount, or someone's working directory.
+    """
+    if existing_manifest(folder, kind) is None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_manifest(folder, kind, **fields)
+    for path in folder.glob(".*.tmp"):
+        with suppress(OSError):
+            if _OWN_TEMPORARY.fullmatch(path.name) and time.time() - path.stat().st_mtime > STALE_SECONDS:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def fingerprint(value: Any) -> str:
+    """A short digest of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def file_crc(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    """The entries of `wanted` that `stored` contradicts, as "views 2, not 4"; empty if there are none."""
+    found = []
+    for name, value in wanted.items():
+        have = stored.get(name)
+        if isinstance(value, Mapping) and isinstance(have, Mapping):
+            found.append(differences(have, value))
+        elif json.loads(json.dumps(value)) != json.loads(json.dumps(have)):  # tuples are stored as lists
+            found.append(f"{name.replace('_', '-')} {have}, not {value}")
+    return "; ".join(filter(None, found))

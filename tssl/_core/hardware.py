@@ -1,0 +1,63 @@
+"""What this machine offers."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from tssl._core.errors import SettingError
+from tssl._core.launch import under_torchrun
+
+
+def core_count() -> int:
+    """Cores that this process may use: Slurm and `taskset` narrow them, and torchrun's ranks share them."""
+    cores = os.process_cpu_count() or 1
+    return max(1, cores // int(os.environ["LOCAL_WORLD_SIZE"])) if under_torchrun() else cores
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if under_torchrun() and name in ("auto", "cuda") and accelerator and accelerator.type == "cuda":
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise SettingError(f"unknown device {name!r}; use auto, cpu, cuda, cuda:N or mps") from None
+    if device.type != "cpu" and (
+        accelerator is None
+        or accelerator.type != device.type
+        or (device.index or 0) >= torch.accelerator.device_count()
+    ):
+        raise SettingError(f"PyTorch finds no device {name!r} on this machine; use auto or cpu")
+    return device
+
+
+def _cpu_has(*features: str) -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(feature) for feature in features)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 runs in hardware. Emulated, it is many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and _cpu_has("avx512_bf16", "amx_bf16")
+
+
+def has_int8() -> bool:
+    """Whether the CPU has int8 dot products. They add in 32 bits, so 8-bit weights cannot overflow."""
+    return _cpu_has("avx512_vnni", "avx_vnni", "amx_int8", "dot")
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Limit PyTorch's CPU threads, for this thread and those that start inside the block."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,1 +1,0 @@
-"""Video transformers that are inflated from image encoders: Video Swin and TimeSformer."""

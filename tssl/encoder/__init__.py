@@ -1,1 +1,0 @@
-"""The frozen image encoder, and the engines that run it."""

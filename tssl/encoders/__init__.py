@@ -1,0 +1,1 @@
+"""These modules load image, patch and video encoders."""

@@ -1,0 +1,105 @@
+"""From an encoder's name to its files: a folder, a checkpoint, a timm name or a Hugging Face id."""
+
+import difflib
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read once, when huggingface_hub is imported
+
+from tssl._core.artefact import file_digest, fingerprint, read_json, read_manifest
+from tssl._core.errors import TsslError, first_line
+from tssl._core.progress import Progress
+from tssl.encoders.info import DEFAULT_ENCODER
+
+WEIGHTS, CONFIG = "model.safetensors", "config.json"
+VIDEO_MODEL = "video"  # the folder of one, inside that of its image stream
+_HUB_ID = re.compile(r"(hf[-_]hub:)?(?P<id>(?P<owner>\w[\w.-]*)/[\w.-]+)")
+_CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".tar", ".bin", ".safetensors")
+
+
+@dataclass(frozen=True)
+class EncoderFiles:
+    name: str  # as a cache records it
+    weights: Path
+    config: Path | None = None
+    part: str = ""  # of a checkpoint: "student" in file.pth#student
+    timm_name: bool = False
+
+    def digest(self) -> str:
+        digest = file_digest(self.weights)
+        return fingerprint([digest, self.part]) if self.part else digest
+
+    def copy_to(self, folder: Path) -> None:
+        folder.mkdir()
+        beside = self.config and self.config.with_name("preprocessor_config.json")
+        for file in (self.weights, self.config, beside):
+            if file and file.exists():
+                shutil.copyfile(file, folder / file.name)
+
+
+def local_files(name: str) -> EncoderFiles | None:
+    """The files of a name that is a path on this machine."""
+    path = Path(os.path.abspath(name))
+    if not name or not path.exists():
+        file, _, part = name.rpartition("#")
+        found = os.path.isfile(file)
+        return EncoderFiles(str(path), Path(os.path.abspath(file)), part=part) if found else None
+    if not path.is_dir():
+        return EncoderFiles(str(path), path)
+    if (path / "encoder.json").is_file() and not read_manifest(path, "encoder")["weights"]:
+        raise TsslError(f"{path} has not finished training; run the same command again to resume it")
+    if not ((path / WEIGHTS).is_file() and (path / CONFIG).is_file()):
+        raise TsslError(f"the encoder folder {path} needs timm's {CONFIG} and {WEIGHTS}; add them")
+    return EncoderFiles(str(path), path / WEIGHTS, path / CONFIG)
+
+
+def video_model(name: str) -> dict[str, Any] | None:
+    """The "backbone", "frames" and "fps" of a video model, if `name` is the folder of one."""
+    config = read_json(path) if name and os.path.isfile(path := Path(name, CONFIG)) else None
+    return config.get("video") if isinstance(config, dict) else None
+
+
+def _from_hub(repository: str, file: str, progress: Progress) -> Path:
+    """The network is used only for a file that is not on this machine yet."""
+    import huggingface_hub
+
+    cached = huggingface_hub.try_to_load_from_cache(repository, file)
+    if isinstance(cached, str):
+        return Path(cached)
+    progress.note(f"Downloading {file} of {repository} from huggingface.co.")
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, file))
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        raise TsslError(
+            f"cannot download the encoder {repository} ({first_line(error)}); check the name and the "
+            "connection, or give a folder that holds the model"
+        ) from None
+
+
+def find_files(name: str, progress: Progress) -> EncoderFiles:
+    import timm
+
+    if local := local_files(name):
+        return local
+    hub = _HUB_ID.fullmatch(name)
+    # A mistyped path is not sent to the hub.
+    if hub and (hub[1] or not (os.path.isdir(hub["owner"]) or name.endswith(_CHECKPOINT_SUFFIXES))):
+        config = _from_hub(hub["id"], CONFIG, progress)
+        if "model_type" in read_json(config):
+            _from_hub(hub["id"], "preprocessor_config.json", progress)
+        return EncoderFiles(name, _from_hub(hub["id"], WEIGHTS, progress), config)
+    try:
+        pretrained = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
+    except RuntimeError:  # a known architecture with an unknown tag
+        pretrained = None
+    if pretrained is None or not pretrained.hf_hub_id:
+        close = difflib.get_close_matches(name, timm.list_pretrained(), n=1) or [DEFAULT_ENCODER]
+        raise TsslError(
+            f"unknown encoder {name!r}; give a pretrained timm name, such as {close[0]}, "
+            "a Hugging Face id, or the path of a model's folder or checkpoint"
+        )
+    return EncoderFiles(name, _from_hub(pretrained.hf_hub_id, WEIGHTS, progress), timm_name=True)

@@ -1,0 +1,163 @@
+"""Loading a timm model as a function from uint8 crops to frame tokens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tssl.encoders.files import EncoderFiles, find_files, video_model  # isort: skip  (it silences the hub)
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.layers import Attention
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+from tssl._core.artefact import read_json
+from tssl._core.errors import TsslError, first_line
+from tssl._core.progress import SILENT, Progress
+from tssl.encoders.checkpoints import foreign_model
+from tssl.encoders.info import EncoderInfo
+
+_DINOV2_SIZE = 518
+
+
+def _has_plain_last_block(model: Any) -> bool:
+    if type(model) is not VisionTransformer:
+        return False
+    block: Any = model.blocks[-1]
+    return (
+        type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None
+    )
+
+
+def _cls_through_last_block(block: Any, x: Tensor) -> Tensor:
+    """A ViT block for the CLS row alone. No other row of the last block is read, which saves 6%."""
+    attention = block.attn
+    qkv = attention.qkv(block.norm1(x)).unflatten(-1, (3, attention.num_heads, -1))
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind(0)  # each [crop, head, patch, channel]
+    mixed = F.scaled_dot_product_attention(attention.q_norm(q[:, :, :1]), attention.k_norm(k), v)
+    x = x[:, :1] + block.ls1(attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2))))
+    return x + block.ls2(block.mlp(block.norm2(x)))
+
+
+class FrameEncoder(nn.Module):
+    """The paper's F: [crop, size, size, 3] uint8 to [crop, dim]. Normalising is part of the graph."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Any, info: EncoderInfo) -> None:
+        super().__init__()
+        self.model = model
+        self.info = info
+        self.register_buffer("mean", 255 * torch.tensor(info.mean).view(3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(info.std).view(3, 1, 1))
+
+    @property
+    def frames(self) -> int:
+        return self.info.frames
+
+    @property
+    def splits(self) -> bool:
+        """Whether `first_blocks` and `last_blocks` work."""
+        return self.info.pooling == "cls" and _has_plain_last_block(self.model)
+
+    def normalised(self, crops: Tensor) -> Tensor:
+        return (crops.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
+
+    def first_blocks(self, crops: Tensor, count: int) -> Tensor:
+        model = self.model
+        return model.blocks[:count](
+            model.norm_pre(model._pos_embed(model.patch_embed(self.normalised(crops))))
+        )
+
+    def last_blocks(self, x: Tensor, first: int) -> Tensor:
+        blocks = self.model.blocks
+        return self._cls(self.model.norm(_cls_through_last_block(blocks[-1], blocks[first:-1](x))))
+
+    def forward(self, crops: Tensor) -> Tensor:
+        if self.splits:
+            return self.last_blocks(self.first_blocks(crops, 0), 0)
+        x = self.normalised(crops)
+        return self.model(x) if self.info.pooling == "pooled" else self._cls(self.model.forward_features(x))
+
+    def _cls(self, x: Tensor) -> Tensor:
+        # A model that was made for average pooling keeps its last norm after the pooling.
+        return self.model.fc_norm(x[:, 0]) if hasattr(self.model, "fc_norm") else x[:, 0]
+
+    def save(self, folder: Path) -> None:
+        """As timm's two files."""
+        size = self.info.image_size
+        timm.models.save_for_hf(
+            self.model, str(folder), safe_serialization=True, data_config={"input_size": (3, size, size)}
+        )
+
+
+def from_folder(folder: Path, pretrained: bool) -> Any:
+    return timm.create_model(f"local-dir:{folder}", pretrained=pretrained)
+
+
+def _create(files: EncoderFiles) -> Any:
+    if files.timm_name:
+        overlay = {"file": str(files.weights), "custom_load": False}
+        model: Any = timm.create_model(files.name, pretrained=True, pretrained_cfg_overlay=overlay)
+    elif files.config and "architecture" in read_json(files.config):
+        model = from_folder(files.config.parent, pretrained=True)
+    else:
+        return foreign_model(files.weights, files.part, read_json(files.config) if files.config else None)
+    model.reset_classifier(0)  # only now: asked to drop it while loading, timm loads non-strictly
+    return model
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TsslError:
+        raise
+    except Exception as error:  # timm reports a file that does not fit in many ways
+        raise TsslError(
+            f"cannot load the encoder {name} ({first_line(error)}); check its files and the image size"
+        ) from None
+
+
+def describe(files: EncoderFiles, model: Any, image_size: int | None) -> FrameEncoder:
+    config = timm.data.resolve_model_data_config(model)
+    size = image_size or config["input_size"][-1]
+    if size == _DINOV2_SIZE and image_size is None and not files.weights.with_name("encoder.json").exists():
+        size = 224  # a seventh of the cost, and the size of DINOv2's own evaluations
+    if size != config["input_size"][-1] and hasattr(model, "set_input_size"):
+        model.set_input_size(img_size=(size, size))
+    model.eval().requires_grad_(False)
+    pooling = "cls" if getattr(model, "cls_token", None) is not None else "pooled"
+    probe = torch.zeros(1, 3, size, size)
+    dim = (model.forward_features(probe) if pooling == "cls" else model(probe)).shape[-1]
+    info = EncoderInfo(
+        name=files.name,
+        weights=files.digest(),
+        dim=dim,
+        pooling=pooling,
+        image_size=size,
+        crop_fraction=min(1.0, config["crop_pct"]),
+        crop_mode=config["crop_mode"],
+        interpolation="bilinear" if config["interpolation"] == "bilinear" else "bicubic",
+        mean=list(config["mean"]),
+        std=list(config["std"]),
+    )
+    return FrameEncoder(model, info).eval()
+
+
+def load_encoder(name: str, image_size: int | None = None, progress: Progress = SILENT) -> FrameEncoder:
+    """A frozen encoder from a timm name, a Hugging Face id, a model's folder, or a checkpoint.
+
+    An `image_size` of 0 is the weights' own, even for DINOv2.
+    """
+    files = find_files(name, progress)
+    with loading(name):
+        if video_model(name):
+            raise TsslError(
+                f"{name} is a video model, and this needs an image encoder; give its image stream"
+            )
+        return describe(files, _create(files), image_size)

@@ -1,0 +1,1 @@
+"""These modules build Video Swin and TimeSformer from image encoders."""

@@ -1,0 +1,81 @@
+"""To engines and trainers, a video transformer is an encoder whose crops come in clips."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import safetensors.torch
+from torch import Tensor
+
+from tssl._core.artefact import read_json, write_json
+from tssl.encoders.files import CONFIG, WEIGHTS
+from tssl.encoders.image import FrameEncoder
+from tssl.encoders.info import clip_pooling
+
+MAX_FRAMES = 128
+
+
+class VideoBackbone(FrameEncoder, ABC):
+    """Every `frames` consecutive crops are a clip, and each of them gets its clip's feature as its token.
+
+    A clip of one frame is an image. It has a patch embedding of its own, and shares the other weights.
+    """
+
+    kind: ClassVar[str]
+    tubelet: ClassVar[int]  # the frames of a patch
+    usual_frames: ClassVar[int]
+    grid: int  # the side of the map on which tokens are predicted
+    widths: list[int]  # of what `maps` returns
+
+    def __init__(self, image: FrameEncoder, frames: int) -> None:
+        self.check_frames(frames)
+        super().__init__(self._build(image, frames), replace(image.info, pooling=clip_pooling(frames)))
+        self.fps: float | None = None  # of a clip's frames, once it has been trained
+        self._source = (image,)  # in a tuple, so that it is no part of this module
+        self.inflate()
+        self.eval().requires_grad_(False)
+
+    @classmethod
+    @abstractmethod
+    def check_frames(cls, frames: int) -> None: ...
+
+    @abstractmethod
+    def _build(self, image: FrameEncoder, frames: int) -> Any: ...
+
+    @abstractmethod
+    def inflate(self) -> None:
+        """Appendix C: set the video's own weights from the image's, so that a still clip is its frame."""
+
+    @abstractmethod
+    def _image_state(self) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def patches(self, clips: Tensor) -> Tensor:
+        """[clip, frame, size, size, 3] uint8 to [clip, time, row, column, dim]."""
+
+    @abstractmethod
+    def maps(self, patches: Tensor) -> list[Tensor]:
+        """What a decoder reads, each [clip, time, row, column, dim]; the first is on the `grid`."""
+
+    @property
+    def splits(self) -> bool:
+        return True
+
+    def set_frames(self, frames: int) -> None:
+        self.check_frames(frames)
+        self.info = replace(self.info, pooling=clip_pooling(frames))
+
+    def image_encoder(self) -> FrameEncoder:
+        """The image stream, as a timm model."""
+        image = copy.deepcopy(self._source[0])
+        image.model.load_state_dict(self._image_state())
+        return image
+
+    def save(self, folder: Path) -> None:
+        """timm's description of the image model, with an entry for the video's, and the weights of both."""
+        self._source[0].save(folder)
+        video = {"backbone": self.kind, "frames": self.frames, "fps": self.fps}
+        write_json(folder / CONFIG, read_json(folder / CONFIG) | {"video": video})
+        safetensors.torch.save_model(self.model, str(folder / WEIGHTS))

@@ -1,0 +1,1 @@
+"""Engines run a frozen encoder in PyTorch or OpenVINO."""

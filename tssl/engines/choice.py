@@ -1,0 +1,217 @@
+"""Choosing an engine: the fastest whose tokens stay faithful to PyTorch fp32 on the user's frames."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tssl._core import hardware
+from tssl._core.errors import SettingError, TsslError
+from tssl._core.progress import SILENT, Progress
+from tssl.encoders.info import DEFAULT_ENCODER
+from tssl.engines.base import ConversionError, Engine, TorchEngine
+
+if TYPE_CHECKING:
+    from tssl.encoders.image import FrameEncoder
+
+MIN_COSINE = 0.995
+MIN_CENTRED_COSINE = 0.97
+MIN_SPEED_UP = 1.1  # a less exact engine must be faster by more than timing noise
+
+# Below these numbers of crops, converting and calibrating cost more than they save.
+MIN_CROPS_TO_CONVERT = 200
+MIN_CROPS_TO_CALIBRATE = 2000
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One engine on frames that it was not calibrated on."""
+
+    precision: str
+    crops_per_second: float
+    cosine: float
+    centred_cosine: float
+
+    @property
+    def faithful(self) -> bool:
+        return self.cosine >= MIN_COSINE and self.centred_cosine >= MIN_CENTRED_COSINE
+
+    def __str__(self) -> str:
+        return (
+            f"{self.precision}: {self.crops_per_second:.0f} crops/s, cosine to fp32 {self.cosine:.4f}, "
+            f"or {self.centred_cosine:.3f} without the clip's mean"
+        )
+
+
+def fidelity(tokens: np.ndarray, reference: np.ndarray, clip_lengths: list[int]) -> tuple[float, float]:
+    """The mean cosine of tokens, and the cosine of their change within clips, which is what a head sees.
+
+    The second is pooled over all clips, so that a still clip, whose change is only noise, weighs little.
+    """
+
+    def cosine(a: np.ndarray, b: np.ndarray) -> float:
+        return float(np.mean(np.vecdot(a, b) / (np.sqrt(np.vecdot(a, a) * np.vecdot(b, b)) + 1e-12)))
+
+    def change(rows: np.ndarray) -> np.ndarray:
+        clips = np.split(rows.astype(np.float64), np.cumsum(clip_lengths)[:-1])
+        return np.concatenate([clip - clip.mean(0) for clip in clips]).ravel()
+
+    expected = change(reference)
+    still = np.linalg.norm(expected) <= 1e-4 * np.linalg.norm(reference)
+    return cosine(tokens, reference), 1.0 if still else cosine(change(tokens), expected)
+
+
+def _runs_here(precision: str, device: torch.device) -> bool:
+    return {
+        "fp32": True,
+        "fp16": device.type == "cuda",
+        "bf16": hardware.has_bf16(device),
+        "int8": device.type == "cpu",
+    }[precision]
+
+
+def half_precision(device: torch.device) -> str:
+    return "fp16" if device.type == "cuda" else "bf16"
+
+
+def _agrees(engine: Engine, encoder: nn.Module, size: int | tuple[int, int]) -> bool:
+    """Whether most of a converted model's outputs are PyTorch's. OpenVINO miscompiles some small Swins."""
+    shape = engine.together, *((size, size) if isinstance(size, int) else size), 3
+    crops = torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+    expected = TorchEngine(encoder, "fp32", engine.device).embed(crops)
+    tolerance = (3e-4 if engine.precision == "fp32" else 0.2) * expected.std()
+    return bool(np.median(np.abs(engine.embed(crops) - expected)) <= tolerance)
+
+
+def float_engine(
+    encoder: nn.Module,
+    size: int | tuple[int, int],
+    precision: str,
+    device: torch.device,
+    crops: int,
+    progress: Progress = SILENT,
+    repeatable: bool = True,
+) -> Engine:
+    """An engine for a floating-point precision. Where the hardware lacks that one, fp32 stands in.
+
+    Engines round bf16 differently, so unless it need not be `repeatable`, even a small job is converted.
+    """
+    precision = precision if _runs_here(precision, device) else "fp32"
+    if device.type == "cpu" and ((precision == "bf16" and repeatable) or crops >= MIN_CROPS_TO_CONVERT):
+        from tssl.engines import openvino as openvino_engine
+
+        try:
+            engine = openvino_engine.OpenVinoEngine(openvino_engine.convert(encoder, size), precision)
+            if _agrees(engine, encoder, size):
+                return engine
+            raise ConversionError("OpenVINO converts this encoder wrongly")
+        except ConversionError as error:
+            progress.note(f"{error}, so it runs in PyTorch fp32, which is slower.")
+        precision = "fp32"
+    return TorchEngine(encoder, precision, device)
+
+
+def _precisions(precision: str, device: torch.device, crops: int) -> list[str]:
+    """What is worth trying, most exact first."""
+    if precision != "auto":
+        if not _runs_here(precision, device):
+            raise SettingError(f"this {device.type.upper()} cannot run {precision}; use precision auto")
+        return [precision]
+    if device.type == "cuda":
+        return ["fp32", "fp16"]
+    if device.type != "cpu" or crops < MIN_CROPS_TO_CONVERT:
+        return ["fp32"]
+    return ["bf16" if hardware.has_bf16(device) else "fp32", *["int8"] * (crops >= MIN_CROPS_TO_CALIBRATE)]
+
+
+def _engines(
+    encoder: nn.Module,
+    size: int,
+    precisions: list[str],
+    device: torch.device,
+    calibration: Callable[[], Tensor],
+) -> Iterator[Callable[[], Engine]]:
+    """For each precision, a call that compiles its engine."""
+    if device.type != "cpu":
+        yield from (partial(TorchEngine, encoder, precision, device) for precision in precisions)
+        return
+    from tssl.engines.openvino import OpenVinoEngine, convert, quantise
+
+    graph = convert(encoder, size)
+    for precision in precisions:
+        own = quantise(graph, calibration()) if precision == "int8" else graph.clone()
+        yield partial(OpenVinoEngine, own, precision)
+
+
+def _timed(engine: Engine, crops: Tensor) -> tuple[np.ndarray, float]:
+    """The tokens of the crops, and how many crops the engine embedded in a second."""
+    started = perf_counter()
+    return engine.embed_all(crops), len(crops) / (perf_counter() - started)
+
+
+def _trials(engines: list[Engine], clips: list[Tensor], reference: np.ndarray) -> list[Trial]:
+    """Each engine gets the best rate of three turns, so that a busy moment does not decide for hours."""
+    frames, lengths = torch.cat(clips), [len(clip) for clip in clips]
+    first = [_timed(engine, frames) for engine in engines]
+    rates = [rate for _, rate in first]
+    for _ in range(2):
+        for index, engine in enumerate(engines):
+            batch = engine.together if engine.device.type == "cpu" else engine.batch_crops
+            crops = frames[torch.arange(engine.workers * batch) % len(frames)]
+            rates[index] = max(rates[index], _timed(engine, crops)[1])
+    return [
+        Trial(engine.precision, rate, *fidelity(tokens, reference, lengths))
+        for engine, rate, (tokens, _) in zip(engines, rates, first, strict=True)
+    ]
+
+
+def choose_engine(
+    encoder: FrameEncoder,
+    size: int,
+    precision: str,
+    device: torch.device,
+    crops: int,
+    calibration: Callable[[], Tensor],
+    held_out: Callable[[], list[Tensor]],
+    progress: Progress,
+) -> tuple[Engine, list[Trial]]:
+    """The engine for a new cache of about `crops` crops, and the trials behind the choice.
+
+    `calibration` gives crops to calibrate int8 on, and `held_out` gives clips of other frames.
+    """
+    precisions = _precisions(precision, device, crops)
+    if precisions == ["fp32"]:
+        return float_engine(encoder, size, "fp32", device, crops, progress), []
+
+    progress.note(f"Checking {', '.join(precisions)} against PyTorch fp32 on your frames.")
+    clips = held_out()
+    compiled: list[Future[Engine]] = []
+    with ThreadPoolExecutor(2) as beside:  # converting and calibrating mostly keep one core busy
+        expected = beside.submit(TorchEngine(encoder, "fp32", device).embed_all, torch.cat(clips))
+        try:
+            compiled.extend(map(beside.submit, _engines(encoder, size, precisions, device, calibration)))
+        except ConversionError as error:
+            if encoder.info.name == DEFAULT_ENCODER:
+                raise TsslError(
+                    f"{error}. That is a fault of tssl, since this is its default encoder. Install the "
+                    "versions in its constraints.txt, or choose precision fp32, which is several times slower"
+                ) from None
+            if precision != "auto":
+                raise TsslError(f"{error}; choose precision auto or fp32") from None
+            progress.note(f"{error}, so extraction will be slower.")
+            if not compiled:
+                return TorchEngine(encoder, "fp32", device), []
+    engines = [future.result() for future in compiled]
+    trials = _trials(engines, clips, expected.result())
+    best, best_rate = None, 0.0
+    for engine, trial in zip(engines, trials, strict=True):
+        progress.note(f"{trial}{'' if trial.faithful else ' (not faithful)'}.")
+        if precision != "auto" or (trial.faithful and trial.crops_per_second > MIN_SPEED_UP * best_rate):
+            best, best_rate = engine, trial.crops_per_second
+    return best or float_engine(encoder, size, "fp32", device, crops, progress), trials

@@ -1,1 +1,0 @@
-"""Tokens and vectors, out to other tools and in from them."""

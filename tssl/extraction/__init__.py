@@ -1,0 +1,1 @@
+"""These modules fill a cache, from videos or from imported features."""

@@ -1,0 +1,1 @@
+"""These modules turn a video's tokens into one vector."""

@@ -1,0 +1,107 @@
+"""`tssl export`: frame tokens to HDF5, and video vectors to HDF5, NumPy or Parquet."""
+
+from __future__ import annotations  # signatures name `Head`, which is too slow to import here
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+
+from tssl._core.artefact import PathLike, new_file, write_file
+from tssl._core.errors import SettingError, TsslError, check_choice
+from tssl._core.progress import SILENT, Progress, tracked
+from tssl.cache.reader import FeatureCache
+from tssl.features.fusion import Fusion, feature_mixes
+from tssl.features.readout import cache_blocks, load_head
+
+if TYPE_CHECKING:
+    from tssl.temporal.head import Head
+
+HDF5_SUFFIXES = (".h5", ".hdf5")
+
+
+def _text(video: str) -> str:
+    return video.encode(errors="backslashreplace").decode()  # these formats hold only valid UTF-8
+
+
+def _write_hdf5(
+    file: BinaryIO, cache: FeatureCache, arrays: Iterable[tuple[str, np.ndarray]], about: dict[str, Any]
+) -> None:
+    import h5py
+
+    with h5py.File(
+        file, "w", libver=("v108", "latest")
+    ) as stored:  # older versions limit an attribute to 64 KB
+        stored.attrs["tssl"] = json.dumps(about)
+        for video, array in arrays:
+            dataset = stored.create_dataset(_text(video), data=array)
+            dataset.attrs["timestamps"] = cache.timestamps(video)
+
+
+def _write_parquet(file: BinaryIO, videos: list[str], vectors: np.ndarray, about: dict[str, Any]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    columns = {
+        "video": videos,
+        "vector": pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]),
+    }
+    pq.write_table(pa.table(columns, metadata={"tssl": json.dumps(about)}), file)
+
+
+def export(
+    cache: PathLike | FeatureCache,
+    out: PathLike,
+    head: PathLike | Head | None = None,
+    *,
+    feature: str | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    progress: Progress = SILENT,
+) -> Path:
+    """The suffix of `out` decides the format. HDF5 gets tokens, unless a head or a feature is given."""
+    cache, out = FeatureCache.open(cache), Path(out)
+    suffix, ids = out.suffix.lower(), out.with_suffix(".ids.json")
+    check_choice("the file's suffix", suffix, (*HDF5_SUFFIXES, ".npz", ".npy", ".parquet"))
+    feature = feature or ("tokens" if suffix in HDF5_SUFFIXES and head is None else "fused")
+    if not len(cache):
+        raise TsslError(f"{cache.path} holds no videos; run `tssl extract` first")
+    if feature == "tokens" and suffix not in HDF5_SUFFIXES:
+        raise SettingError(
+            f"tokens differ in length from video to video; export them to {out.with_suffix('.h5')}"
+        )
+    if out.exists() and not overwrite:
+        raise TsslError(f"{out} exists; choose a new name, or add --overwrite")
+    folders = {parent.as_posix() for video in cache.video_ids for parent in Path(video).parents}
+    if suffix in HDF5_SUFFIXES and (both := folders.intersection(cache.video_ids)):
+        raise TsslError(
+            f"{min(both)} is a video and a folder of others, which HDF5 cannot hold; drop or rename it"
+        )
+    about, videos = asdict(cache.spec) | {"feature": feature}, cache.video_ids
+    if feature == "tokens":
+        rows: Any = (
+            (video, cache.tokens(video)) for video in tracked(videos, "Exporting", "videos", progress)
+        )
+    else:
+        mixes = feature_mixes(head := load_head(head, device), cache)
+        check_choice("feature", feature, ("tokens", *mixes))
+        blocks = cache_blocks(cache, videos, head, progress)
+        vectors = Fusion.fit(blocks, mixes[feature])(blocks)
+        rows = zip(videos, vectors, strict=True)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with new_file(out) as path, path.open("w+b") as file:
+        if suffix in HDF5_SUFFIXES:
+            _write_hdf5(file, cache, rows, about)
+        elif suffix == ".parquet":
+            _write_parquet(file, list(map(_text, videos)), vectors, about)
+        elif suffix == ".npz":
+            np.savez(file, videos=videos, vectors=vectors, settings=json.dumps(about))
+        else:
+            np.save(file, vectors)
+            if not overwrite and ids.exists() and ids.read_bytes() != json.dumps(videos).encode():
+                raise TsslError(f"{ids} exists; choose a new name, or add --overwrite")
+            write_file(ids, json.dumps(videos).encode())
+    return out

@@ -1,0 +1,1 @@
+"""These modules compute scores from plain arrays."""

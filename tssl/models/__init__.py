@@ -1,1 +1,0 @@
-"""The temporal head, and the video features read from it."""

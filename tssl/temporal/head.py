@@ -1,0 +1,125 @@
+"""A trained head as it is stored: `head.json` and `head.safetensors`."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from tssl._core.artefact import PathLike, differences, file_digest, read_manifest, write_file, write_manifest
+from tssl._core.errors import TsslError
+from tssl.cache.reader import FeatureCache
+from tssl.cache.spec import CacheSpec
+from tssl.temporal.model import ModelFactory, TemporalModel
+from tssl.temporal.settings import TemporalSettings, temporal_settings
+
+WEIGHTS = "head.safetensors"
+
+
+def write_weights(path: Path, model: torch.nn.Module) -> str:
+    """Store a model's state, and return the file's digest."""
+    state = {name: value.detach().cpu().contiguous().clone() for name, value in model.state_dict().items()}
+    write_file(path, safetensors.torch.save(state))
+    return file_digest(path)
+
+
+def read_weights(path: Path, digest: str) -> dict[str, torch.Tensor]:
+    if not path.is_file() or file_digest(path) != digest:
+        raise TsslError(f"{path} is missing or damaged; restore it, or train with --overwrite")
+    return safetensors.torch.load_file(path)
+
+
+def head_manifest(
+    asked: TemporalSettings, settings: TemporalSettings, spec: CacheSpec, data: Any, digests: Iterable[str]
+) -> dict[str, Any]:
+    """The manifest of a head that is about to train on the videos with these digests."""
+    return {
+        "asked": asdict(asked),
+        "settings": asdict(settings),
+        "model": None,
+        "loss": None,
+        "encoder": spec.encoder.name,
+        "tokens": spec.token_space(),
+        "data": data,
+        "weights": None,
+        "trained_on": sorted(set(digests)),
+    }
+
+
+@dataclass(frozen=True)
+class Head:
+    path: Path
+    model: TemporalModel
+    settings: TemporalSettings  # with nothing left to derive
+    manifest: dict[str, Any]
+
+    @classmethod
+    def load(
+        cls, path: PathLike | Head, model: ModelFactory | None = None, device: torch.device | str = "cpu"
+    ) -> Head:
+        """`model` is needed for a head that was trained with one: no code is stored with the weights."""
+        if isinstance(path, Head):
+            path.model.to(device)
+            return path
+        path = Path(path)
+        manifest = read_manifest(path, "head")
+        if manifest["weights"] is None:
+            raise TsslError(f"{path} has not finished training; run the same command again to resume it")
+        weights = read_weights(path / WEIGHTS, manifest["weights"])
+        if manifest["model"] and model is None:
+            raise TsslError(
+                f"{path} was trained with your own model, {manifest['model']}; "
+                "load it in Python with tssl.Head.load(path, model=...)"
+            )
+        settings = temporal_settings(**manifest["settings"])
+        with torch.random.fork_rng([]):
+            network = TemporalModel(manifest["tokens"]["dim"], settings, model)
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError:
+            raise TsslError(
+                f"{path} does not fit this model; pass the one that it was trained with"
+            ) from None
+        return cls(path, network.to(device).eval(), settings, manifest)
+
+    @property
+    def pretext(self) -> dict[str, Any]:
+        """Pretext scores at the end of training, under "train" and, if any were held out, "unseen"."""
+        return self.manifest["pretext"]
+
+    def copy_to(self, folder: Path) -> None:
+        """Store what it takes to load this head again, without the record of its training."""
+        folder.mkdir()
+        shutil.copyfile(self.path / WEIGHTS, folder / WEIGHTS)
+        write_manifest(folder, "head", **self.manifest | {"trained_on": []})
+
+    def check_fits(self, spec: CacheSpec, name: object) -> None:
+        if found := differences(self.manifest["tokens"], spec.token_space()):
+            raise TsslError(
+                f"{self.path} does not fit {name}: it is for tokens of {self.manifest['encoder']} "
+                f"with {found}; use the head's settings (`extract` has --like), or train another head"
+            )
+
+    def has_seen(self, cache: FeatureCache, video_ids: list[str]) -> np.ndarray:
+        """Which of these videos the head trained on, told by their content."""
+        seen = set(self.manifest["trained_on"])
+        return np.array([cache.digest(video) in seen for video in video_ids], bool)
+
+    @torch.no_grad()
+    def embed_clips(self, block: str, clips: np.ndarray) -> np.ndarray:
+        """[clip, 8, dim] tokens to a block of [clip, width], in fp32 so that any machine gives the same."""
+        tokens = torch.from_numpy(clips).to(next(self.model.parameters()).device).float()
+        return self.model.read_out(tokens, block).cpu().numpy()
+
+    def block_shares(self) -> dict[str, float]:
+        """What the temporal feature is made of. A part that no loss trained is left out."""
+        settings, own_loss = self.settings, self.manifest["loss"] is not None
+        if not settings.change_width or not settings.contrast:
+            return {"order": 1.0}
+        if not (settings.ofl or settings.tsp or own_loss):
+            return {"change": 1.0}
+        return {"order": settings.order_share, "change": 1 - settings.order_share}

@@ -1,0 +1,166 @@
+"""The head: the paper's temporal transformer E, a layer that describes change, and what feeds them."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tssl._core import ranks
+from tssl._core.errors import SettingError
+from tssl.temporal.samplers import CLIP_FRAMES
+from tssl.temporal.settings import TemporalSettings
+
+# Takes the tokens' dimension; its module maps [clip, 8, dim] to [clip, 8, any width].
+type ModelFactory = Callable[[int], nn.Module]
+
+
+class ChannelDropout(nn.Module):
+    """Drops the same channels from every frame of a clip, so that no clip can be learned by heart."""
+
+    def __init__(self, share: float) -> None:
+        super().__init__()
+        self.keep = 1 - share
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if not self.training or self.keep == 1:
+            return tokens
+        return tokens * (torch.rand(tokens[:, :1].shape, device=tokens.device) < self.keep).div(self.keep)
+
+
+class Distances(nn.Module):
+    """Tells each frame how far it is from the other seven. Unlike a token, that says nothing of the video."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(nn.Linear(2 * CLIP_FRAMES, width), nn.GELU(), nn.Linear(width, width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        with torch.autocast(tokens.device.type, enabled=False):  # near frames cancel in bf16
+            products = tokens @ tokens.mT / tokens.shape[-1]
+        norms, own = products.diagonal(0, 1, 2), torch.eye(CLIP_FRAMES, device=tokens.device)
+        squared = (norms[:, None] + norms[:, :, None] - 2 * products).clamp(min=0)
+        return self.embed(torch.cat([(squared + 0.05).log() * (1 - own), own.expand_as(squared)], dim=-1))
+
+
+class TemporalTransformer(nn.Module):
+    """Appendix C.1.1: a linear layer with GELU, learned positions, and PyTorch's transformer layers."""
+
+    def __init__(self, dim: int, settings: TemporalSettings) -> None:
+        super().__init__()
+        width = settings.width
+        self.reduce = nn.Sequential(nn.Linear(dim, width), nn.GELU())
+        self.positions = nn.Embedding(CLIP_FRAMES, width)
+        self.distances = Distances(width) if settings.distances else None
+        self.layers = nn.Sequential(
+            *(
+                nn.TransformerEncoderLayer(
+                    width,
+                    settings.heads,
+                    settings.mlp_ratio * width,
+                    settings.dropout,
+                    batch_first=True,
+                    norm_first=settings.pre_norm,
+                )
+                for _ in range(settings.layers)
+            )
+        )
+        self.norm = nn.LayerNorm(width) if settings.pre_norm else nn.Identity()
+        if settings.pre_norm:
+            nn.init.normal_(self.positions.weight, std=0.2)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.reduce(tokens) + self.positions.weight
+        return self.norm(self.layers(x + self.distances(tokens) if self.distances else x))
+
+
+class ChangeLayer(nn.Module):
+    """A wide layer of detectors, each for one direction of change from an earlier frame to a later one."""
+
+    pairs: Tensor
+
+    def __init__(self, dim: int, settings: TemporalSettings) -> None:
+        super().__init__()
+        self.directions = nn.Parameter(torch.randn(dim, settings.change_width) / dim**0.5)
+        frames = torch.eye(CLIP_FRAMES)
+        self.register_buffer("pairs", torch.cat([frames[gap:] - frames[:-gap] for gap in (2, 4, 6)]), False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[clip, 8, dim] to [clip, change_width]: the mean response over 12 pairs of frames."""
+        scales = torch.rsqrt((self.pairs @ tokens).square().mean(-1, keepdim=True) + 1e-4)
+        # Differences are taken after the wide product, which then has 8 rows a clip and not 12.
+        return ((self.pairs * scales) @ (tokens @ self.directions)).sub_(0.5).relu_().mean(1)
+
+
+class TemporalModel(nn.Module):
+    whitening: Tensor | None
+
+    def __init__(self, dim: int, settings: TemporalSettings, factory: ModelFactory | None = None) -> None:
+        super().__init__()
+        self.settings = settings
+        self.register_buffer("whitening", torch.eye(dim) if settings.whiten else None)
+        # Made first, so that its start does not depend on the transformer's size.
+        self.change = ChangeLayer(dim, settings) if settings.change_width else None
+        self.backbone = TemporalTransformer(dim, settings) if factory is None else factory(dim)
+        self.dropout = ChannelDropout(settings.channel_dropout)
+        with torch.no_grad():
+            shape = self.backbone.eval()(torch.zeros(2, CLIP_FRAMES, dim)).shape
+        if len(shape) != 3 or shape[:2] != (2, CLIP_FRAMES):
+            raise SettingError(f"a model must map [2, 8, {dim}] to [2, 8, width]; this gave {list(shape)}")
+        width = shape[-1]
+        self.ofl = nn.Linear(width, 1)
+        self.tsp = nn.Linear(width, len(settings.skips or ()))
+        if settings.contrast and self.change is None:
+            self.project = nn.Sequential(
+                nn.Linear(2 * width, 2 * width), nn.ReLU(), nn.Linear(2 * width, 128)
+            )
+        self.train()
+
+    def prepare(self, tokens: Tensor) -> Tensor:
+        if self.settings.centre:
+            tokens = tokens - tokens.mean(1, keepdim=True)
+        if self.whitening is not None:
+            tokens = (tokens @ self.whitening).float()
+        if self.settings.centre:
+            tokens = tokens * torch.rsqrt(tokens.square().mean((1, 2), keepdim=True) + 1e-6)
+        return tokens
+
+    def _through(self, part: nn.Module, prepared: Tensor) -> Tensor:
+        """In training, each rank computes its share of the clips."""
+        return ranks.shared(part, self.dropout(prepared)) if self.training else part(prepared)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[clip, 8, dim] frame tokens f to [clip, 8, width] outputs e."""
+        return self._through(self.backbone, self.prepare(tokens))
+
+    def ofl_logits(self, outputs: Tensor) -> Tensor:
+        """Eq. 1's linear layer: [clip, 8]."""
+        return self.ofl(outputs)[..., 0]
+
+    def tsp_logits(self, outputs: Tensor) -> Tensor:
+        """A linear layer on the difference of consecutive outputs: [clip, 7, class]."""
+        return self.tsp(outputs.diff(dim=1))
+
+    def embedding(self, tokens: Tensor) -> Tensor:
+        """What the contrastive loss compares: the change layer's response, or else the pooled outputs."""
+        if self.change is None:
+            return self.project(pool(self(tokens), "halves"))
+        # Standardised over the batch, as it will be over the collection when it is read out.
+        return F.batch_norm(self.read_out(tokens, "change").float(), None, None, training=True)
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        """Those of the temporal feature."""
+        return ("order",) if self.change is None else ("order", "change")
+
+    def read_out(self, tokens: Tensor, block: str) -> Tensor:
+        """[clip, the block's width]."""
+        if block == "change" and self.change is not None:
+            return self._through(self.change, self.prepare(tokens))
+        return pool(self(tokens), self.settings.pooling)
+
+
+def pool(outputs: Tensor, pooling: str) -> Tensor:
+    """One vector for each clip. A plain mean loses the direction of time, which two halves keep."""
+    parts = 2 if pooling == "halves" else 1
+    return outputs.unflatten(1, (parts, -1)).mean(2).flatten(1)

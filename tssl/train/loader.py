@@ -1,0 +1,120 @@
+"""Batches of crops. Threads decode and augment the next batch while this one trains."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from time import perf_counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tssl._core import ranks
+from tssl._core.errors import TsslError, VideoError
+from tssl._core.hardware import core_count
+from tssl.temporal.samplers import epoch_shares
+from tssl.train.collection import Collection
+from tssl.video import render
+from tssl.video.views import Augmentation, plan_view
+
+# A clip's frames, and a text that seeds it, to its crops: each [frame, height, width, 3] uint8.
+type Cropper = Callable[[Tensor, str], Tensor]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What a batch is made of. It depends on the seed and the batch's number alone."""
+
+    key: str
+    videos: np.ndarray  # [video] places in the collection
+    frames: np.ndarray  # [video, clip, frame]; each clip is augmented on its own
+    targets: dict[str, np.ndarray] = field(default_factory=dict)  # each [video, ...]
+
+    def rows(self, kept: np.ndarray) -> Draw:
+        return Draw(
+            self.key, self.videos[kept], self.frames[kept], {k: v[kept] for k, v in self.targets.items()}
+        )
+
+
+def augmenter(size: int, augmentation: Augmentation, flip: bool = True, colour: bool = True) -> Cropper:
+    """Eq. 6, by the code that makes a cache's views. Without `colour`, nothing is erased either."""
+
+    def crop(frames: Tensor, key: str) -> Tensor:
+        plan = plan_view(augmentation, 0, key, 1, 0, len(frames))
+        if not colour:
+            same = np.tile(np.eye(4, 3, dtype=np.float32), (len(frames), 1, 1))
+            plan = replace(plan, colours=same, erased=0 * plan.erased)
+        return render.augmented_view(frames, replace(plan, flips=plan.flips & flip), size)
+
+    return crop
+
+
+def epoch_order(videos: np.ndarray, lengths: np.ndarray, window: int, batch: int, seed: int) -> Callable:
+    """From a batch's number to its videos. None comes twice in a batch, where it would be its own negative.
+
+    Epochs are permutations. With videos long enough to count several times, they are drawn by that weight.
+    """
+    shares, size = epoch_shares(lengths, window), min(batch, len(videos))
+
+    @lru_cache(2)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch]).permutation(videos)
+
+    def pick(number: int) -> np.ndarray:
+        if shares.max() > 1:
+            return np.random.default_rng([seed, number]).choice(videos, size, False, shares / shares.sum())
+        epoch, place = divmod(number, len(videos) // size)
+        return order(epoch)[place * size : (place + 1) * size]
+
+    return pick
+
+
+class Loader:
+    """Each rank loads its own rows of a draw. Use it in a `with` block."""
+
+    def __init__(self, collection: Collection, crop: Cropper, device: torch.device) -> None:
+        self.collection, self.crop, self.device = collection, crop, device
+        self.waited = 0.0  # seconds
+        # A CPU needs most of its cores to train; a GPU needs them all to decode for it.
+        self._pool = ThreadPoolExecutor(max(2, core_count() // 4) if device.type == "cpu" else core_count())
+        self._pending: dict[str, list[Future[Tensor]]] = {}
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _video(self, draw: Draw, row: int) -> Tensor:
+        clips = self.collection.frames(draw.videos[row], draw.frames[row])
+        return torch.stack([self.crop(clip, f"{draw.key}/{row}/{n}") for n, clip in enumerate(clips)])
+
+    def begin(self, draw: Draw) -> None:
+        if draw.key not in self._pending:
+            rows = ranks.own_rows(len(draw.videos))
+            self._pending[draw.key] = [self._pool.submit(self._video, draw, row) for row in rows]
+
+    def crops(self, draw: Draw, following: Draw | None = None) -> tuple[Tensor, Draw]:
+        """[own video, clip, frame, size, size, 3], and the draw without the videos that stopped decoding."""
+        started = perf_counter()
+        self.begin(draw)
+        done: list[Tensor] = []
+        failed: dict[int, str] = {}
+        for row, future in zip(ranks.own_rows(len(draw.videos)), self._pending.pop(draw.key), strict=True):
+            try:
+                done.append(future.result())
+            except VideoError as error:
+                failed[draw.videos[row]] = error.cause
+        if failed := {video: cause for share in ranks.collect(failed) for video, cause in share.items()}:
+            for video, cause in failed.items():
+                self.collection.skip(self.collection.sources[video], cause)
+            draw = draw.rows(~np.isin(draw.videos, list(failed)))
+            if len(draw.videos) < 2:
+                path = self.collection.sources[min(failed)].path
+                raise TsslError(f"{path} and others can no longer be read; restore them, and run it again")
+            return self.crops(draw, following)
+        if following is not None:
+            self.begin(following)
+        self.waited += perf_counter() - started
+        return torch.stack(done), draw

@@ -1,1 +1,0 @@
-"""The training loop, and stage two on top of it."""

@@ -1,1 +1,0 @@
-"""Training that changes the encoder: stage one, joint training and fine-tuning."""
