@@ -20,7 +20,7 @@ from tssl.datasets.table import Row, read_table
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import make_protocol
 from tssl.features.fusion import Mix
-from tssl.features.readout import cache_blocks
+from tssl.features.readout import cache_components
 
 HERE = Path(__file__).parent
 SHOWN = ("r1", "linear_top1")
@@ -94,7 +94,7 @@ def pooling(arguments: Namespace, scratch: Path) -> None:
     protocols = [
         make_protocol(sorted(read_table(s), key=lambda row: row.video), s) for s in splits(arguments)
     ]
-    blocks = cache_blocks(cache, protocols[0].video_ids, None)
+    blocks = cache_components(cache, protocols[0].video_ids, None)
     stored = [cache.tokens(video).astype(np.float32) for video in protocols[0].video_ids]
     blocks["spread"] = np.stack([video[:, 0].std(0) for video in stored])
     blocks["views"] = np.stack([video.mean((0, 1)) for video in stored])

@@ -24,7 +24,7 @@ from tssl.encoders.info import EncoderInfo
 from tssl.temporal.batches import derive
 from tssl.temporal.model import TemporalModel
 from tssl.train.loop import Schedule, Stepper
-from tssl.train.temporal import TemporalTask
+from tssl.train.temporal import TemporalObjective
 from tssl.video.sources import find_videos
 
 SPEC = CacheSpec(ExtractSettings(precision="fp32"), EncoderInfo("", "", 384, "cls", 224, 1, "", "", [], []))
@@ -59,7 +59,7 @@ def step_milliseconds(cache: tssl.FeatureCache, steps: int) -> float:
         torch.device("cpu"),
         count(),
     )
-    task = TemporalTask(TemporalModel(cache.dim, settings), cache, {"train": cache.video_ids}, None, cpu)
+    task = TemporalObjective(TemporalModel(cache.dim, settings), cache, {"train": cache.video_ids}, None, cpu)
     stepper = Stepper(task, Schedule.of(settings, 1), cpu)
     return 1000 * seconds(lambda: stepper(next(numbers), 1e-4), steps, warm=True)
 

@@ -22,7 +22,7 @@ from harness import parser, report, run_parts, seconds
 import tssl
 from tssl._core.artefact import read_manifest, write_manifest
 from tssl.search.store import TRAINING_ROWS, VectorStore
-from tssl.search.subindex import Layer
+from tssl.search.subindex import SubIndex
 from tssl.video.render import resized
 from tssl.video.sources import Source
 from tssl.video.writer import video_writer, write_video
@@ -42,8 +42,8 @@ def like_real(index: tssl.VideoIndex, count: int, seed: int) -> Iterator[np.ndar
         yield made
 
 
-def filled(index: tssl.VideoIndex, count: int) -> Layer:
-    layer = Layer.read(index.path / read_manifest(index.path, "index")["layers"]["videos"], to_change=True)
+def filled(index: tssl.VideoIndex, count: int) -> SubIndex:
+    layer = SubIndex.read(index.path / read_manifest(index.path, "index")["layers"]["videos"], to_change=True)
     layer.store = VectorStore.trained(np.concatenate(list(like_real(index, TRAINING_ROWS, 0))), count)
     for block in like_real(index, count, 0):
         layer.store.add(block)
@@ -71,7 +71,7 @@ def million(arguments: Namespace, scratch: Path) -> None:
     memory = (scratch / "index").stat().st_size / flat.codes.size()
     report("flat", f"{1000 * usual:.0f} ms")
     report(
-        f"tssl, {layer.table.probes[0]} of {layer.store.lists} lists",
+        f"tssl, {layer.contents.probes[0]} of {layer.store.lists} lists",
         f"{1000 * ours:.1f} ms: {usual / ours:.0f}x; recall@10 {recall:.3f}; {memory:.0%} of the memory",
     )
 
@@ -80,7 +80,7 @@ def web(arguments: Namespace, scratch: Path) -> None:
     """queries by id among 100,000 videos, over HTTP"""
     index, ids = tssl.VideoIndex.open(arguments.out / "index"), [f"v{number}" for number in range(100_000)]
     layer = filled(index, len(ids))
-    layer.table.videos, layer.table.digests, layer.table.durations = ids, ids, [1.0] * len(ids)
+    layer.contents.videos, layer.contents.digests, layer.contents.durations = ids, ids, [1.0] * len(ids)
     (scratch / "videos").mkdir()
     layer.write(scratch / "videos")
     manifest = read_manifest(index.path, "index")

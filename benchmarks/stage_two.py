@@ -23,7 +23,7 @@ from tssl.temporal.batches import derive
 from tssl.temporal.model import TemporalModel
 from tssl.temporal.settings import temporal_settings
 from tssl.train.loop import Schedule, Stepper
-from tssl.train.temporal import TemporalTask
+from tssl.train.temporal import TemporalObjective
 
 
 def clips(arguments: Namespace, scratch: Path) -> None:
@@ -65,7 +65,7 @@ class PlainHead(nn.Module):
         return loss + F.cross_entropy(self.tsp(second.diff(dim=1)).mT, skips)
 
 
-def plain_step(task: TemporalTask, device: torch.device) -> Callable[[], None]:
+def plain_step(task: TemporalObjective, device: torch.device) -> Callable[[], None]:
     """fp32 and PyTorch's Adam, on a ready batch."""
     head, batch = PlainHead(task.cache.dim).to(device), task.batches.batch(0)
     optimiser = torch.optim.Adam(head.parameters(), 1e-4)
@@ -84,7 +84,7 @@ def steps(arguments: Namespace, scratch: Path) -> None:
     for preset, repeats in (("default", 50), ("paper", 3)):
         settings = derive(temporal_settings(preset), cache, cache.video_ids)
         network = TemporalModel(cache.dim, settings).to(device)
-        task = TemporalTask(network, cache, {"train": cache.video_ids}, None, device)
+        task = TemporalObjective(network, cache, {"train": cache.video_ids}, None, device)
         one_step = partial(Stepper(task, Schedule.of(settings, 1), device), 0, 1e-4)
         step = seconds(one_step, repeats, warm=True)
         data = seconds(partial(task.batches.batch, 0), 50, warm=True)

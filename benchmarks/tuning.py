@@ -25,12 +25,12 @@ from tssl.temporal.batches import derive
 from tssl.temporal.model import TemporalModel
 from tssl.temporal.settings import temporal_settings
 from tssl.train.collection import Collection
-from tssl.train.frames import make_task
+from tssl.train.frames import make_objective
 from tssl.train.loop import Schedule, Stepper
 from tssl.train.pixels import projection_head
 from tssl.train.settings import FrameSettings
 from tssl.train.start import Start
-from tssl.train.temporal import TemporalTask
+from tssl.train.temporal import TemporalObjective
 from tssl.train.trainable import unfreeze
 from tssl.video.sources import Source
 
@@ -87,7 +87,7 @@ def stage_one(arguments: Namespace, scratch: Path) -> None:
         settings, start = FrameSettings(blocks=blocks, batch=batch), Start.load({}, scratch, SILENT)
         collection = Collection.of(sources, start.spec, None, SILENT)
         plain = plain_loop(sources, batch, settings.frames, blocks, False)
-        with make_task(start, collection, {"train": np.arange(len(sources))}, settings, device) as task:
+        with make_objective(start, collection, {"train": np.arange(len(sources))}, settings, device) as task:
             stepper, numbers = Stepper(task, Schedule.of(settings, 1), device), count()
             stepper(next(numbers), 1e-5)
             times, task.loader.waited = [], 0.0
@@ -106,7 +106,7 @@ def cache_against_joint(arguments: Namespace, scratch: Path) -> None:
     cache, device = tssl.FeatureCache.open(arguments.out / "cache"), pick_device()
     joint = 4 / seconds(plain_loop(some_videos(arguments), 4, 8, None, True), 2)
     settings = derive(temporal_settings("paper"), cache, cache.video_ids)
-    task = TemporalTask(
+    task = TemporalObjective(
         TemporalModel(cache.dim, settings).to(device), cache, {"train": cache.video_ids}, None, device
     )
     cached = settings.batch / seconds(

@@ -18,7 +18,7 @@ Out = Annotated[Path, Option(help="The folder for the results and the overlay vi
 Encoder = Annotated[
     str | None, Option(help="As for `tssl extract`.", show_default="vit_small_patch16_224.dino")
 ]
-Layer = Annotated[int | None, Option(help="The block whose tokens are matched.", show_default="the last")]
+SubIndex = Annotated[int | None, Option(help="The block whose tokens are matched.", show_default="the last")]
 Radius = Annotated[
     int | None, Option(help="How many patches a label moves at most.", show_default="12 at 480")
 ]
@@ -34,7 +34,7 @@ def masks(
     encoder: Encoder = None,
     size: Annotated[int, Option(help="The short side that the encoder sees.")] = 480,
     refine: Annotated[bool, Option("--refine", help="Make edges follow the frame's own.")] = False,
-    layer: Layer = None,
+    layer: SubIndex = None,
     radius: Radius = None,
     precision: Precision = "auto",
     json: o.Json = False,
@@ -73,7 +73,7 @@ def pose(
     dataset: Annotated[Path | None, Option(help="A table: use only its test rows.")] = None,
     encoder: Encoder = None,
     size: Annotated[int, Option(help="The side of the square that the encoder sees.")] = 320,
-    layer: Layer = None,
+    layer: SubIndex = None,
     radius: Radius = None,
     precision: Precision = "auto",
     json: o.Json = False,

@@ -18,7 +18,7 @@ from tssl import TsslError
 from tssl.encoders.image import load_encoder
 from tssl.temporal import losses
 from tssl.train import loop
-from tssl.train.pixels import FrameTask
+from tssl.train.pixels import FrameObjective
 
 QUICK = {"steps": 4, "batch": 4, "blocks": 1, "device": "cpu"}
 EXACT = QUICK | {"mixed_precision": False, "keep": "last", "min_cosine": -1}
@@ -111,8 +111,8 @@ def test_the_cross_clip_loss_counts_a_tenth_by_default(tmp_path, clips, encoder)
 
 
 def test_an_encoder_whose_own_tokens_got_worse_is_not_kept(tmp_path, clips, encoder, monkeypatch):
-    terms, worse = FrameTask.terms, count()
-    monkeypatch.setattr(FrameTask, "terms", lambda *given: terms(*given) | {"token_loss": next(worse)})
+    terms, worse = FrameObjective.terms, count()
+    monkeypatch.setattr(FrameObjective, "terms", lambda *given: terms(*given) | {"token_loss": next(worse)})
     result = tssl.pretrain_frames(clips / "videos", tmp_path, encoder=encoder, **QUICK | {"steps": 25})
     assert ("unseen" in result.kept, changed(weights(encoder), weights(result))) == (True, set())
 

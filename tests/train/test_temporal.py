@@ -12,7 +12,7 @@ from torch import nn
 
 import tssl
 from tssl import TsslError
-from tssl._core.optimisation import Optimisation
+from tssl._core.optimisation import OptimiserSettings
 from tssl.datasets.folds import hold_out
 from tssl.datasets.table import Row
 from tssl.temporal.batches import derive
@@ -21,7 +21,7 @@ from tssl.temporal.objective import pretext_scores
 from tssl.temporal.settings import PRESETS, temporal_settings
 from tssl.train import loop
 from tssl.train.identity import code_name
-from tssl.train.temporal import TemporalTask
+from tssl.train.temporal import TemporalObjective
 
 SMALL = SMALL_HEAD | {"change_width": 32}
 
@@ -160,7 +160,9 @@ class Scripted:
 
 def test_warm_up_halving_on_a_plateau_and_keeping_the_best(tmp_path):
     task = Scripted([5, 4, 3, 2, 3, 3, 3, 3, 3, 3])
-    schedule = loop.Schedule(Optimisation(learning_rate=1.0, weight_decay=0, schedule="plateau"), 10, 4, 1)
+    schedule = loop.Schedule(
+        OptimiserSettings(learning_rate=1.0, weight_decay=0, schedule="plateau"), 10, 4, 1
+    )
     _, kept = loop.train(task, schedule, tmp_path, torch.device("cpu"), Notes(), False)
     rates = [
         json.loads(line)["learning_rate"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()
@@ -321,7 +323,7 @@ def test_code_in_other_modules_and_class_attributes_count(tmp_path, monkeypatch)
 def test_short_held_out_videos_keep_the_head_s_skips(tmp_path):
     cache = token_cache(tmp_path, walks(4, frames=60) | {"short": walks(1, frames=30)["v000"]})
     network = TemporalModel(cache.dim, derive(temporal_settings(**SMALL), cache, cache.video_ids))
-    task = TemporalTask(
+    task = TemporalObjective(
         network, cache, {"train": cache.video_ids[1:], "unseen": ["short"]}, None, torch.device("cpu")
     )
     assert ["tsp" in figures for figures in task.measure().values()] == [True, False]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tssl
 from tssl.train.collection import Collection
 from tssl.train.loader import epoch_order
-from tssl.video.seeking import frames_at, survey
+from tssl.video.seeking import frames_at, read_metadata
 from tssl.video.sources import Source
 
 
@@ -25,7 +25,7 @@ def long_video(tmp_path_factory):
             pixels[number % 32] = 255
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())
-    return path, survey(path), np.stack([f.pixels for f in tssl.read_frames(path)])
+    return path, read_metadata(path), np.stack([f.pixels for f in tssl.read_frames(path)])
 
 
 @given(st.sets(st.integers(0, 299), min_size=1, max_size=8))
@@ -44,7 +44,7 @@ def test_a_seek_that_misses_its_landmark_starts_again(long_video):
 def test_seeking_in_real_files(data):
     for path in (data / "formats").iterdir():
         if "1080" not in path.name and path.suffix != ".md":
-            expected, known = [frame.pixels for frame in tssl.read_frames(path)], survey(path)
+            expected, known = [frame.pixels for frame in tssl.read_frames(path)], read_metadata(path)
             assert known.frames == len(expected), path
             numbers = sorted({known.frames // 3, 3 * known.frames // 4, known.frames - 1})
             np.testing.assert_array_equal(

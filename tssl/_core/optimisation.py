@@ -6,7 +6,7 @@ from tssl._core.errors import SettingError, check_choice, check_range
 
 
 @dataclass(frozen=True)
-class Optimisation:
+class OptimiserSettings:
     steps: int | None = None  # None: `epochs`, within `step_range`
     epochs: int = 60
     step_range: tuple[int, ...] = (200, 20_000)

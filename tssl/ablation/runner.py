@@ -32,9 +32,9 @@ from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row, match_rows
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import Protocol, cross_validation, make_protocol
-from tssl.evaluation.scores import unseen_pretext
+from tssl.evaluation.scores import held_out_pretext
 from tssl.features.fusion import feature_mixes
-from tssl.features.readout import cache_blocks
+from tssl.features.readout import cache_components
 from tssl.temporal.batches import derive
 from tssl.temporal.settings import READOUT_FIELDS, TemporalSettings
 from tssl.train.identity import code_name
@@ -44,7 +44,7 @@ _SCORES, _HEADS = "scores", "heads"
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Fold:
     """What one head is trained on and scored by: a table's split, or one fold of its groups."""
 
     train: list[Row]
@@ -52,20 +52,20 @@ class _Part:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Experiment:
     variant: Variant
     settings: TemporalSettings
-    part: _Part
+    part: _Fold
     cache: Path
     head: Path | None
     result: Path
 
 
-def _parts(table: PathLike, cache: FeatureCache, folds: int | None, progress: Progress) -> list[_Part]:
+def _folds(table: PathLike, cache: FeatureCache, folds: int | None, progress: Progress) -> list[_Fold]:
     rows = match_rows(table, cache.video_ids, progress)
     train = [row for row in rows if row.split in ("train", "")]
     if folds is None:
-        return [_Part(train, make_protocol(rows, table))]
+        return [_Fold(train, make_protocol(rows, table))]
     if type(folds) is not int or folds < 2:
         raise SettingError(f"folds must be a whole number from 2; got {folds!r}")
     whole = cross_validation(
@@ -73,7 +73,7 @@ def _parts(table: PathLike, cache: FeatureCache, folds: int | None, progress: Pr
     )
     description = f"{whole.description}, a head for each"
     return [
-        _Part(
+        _Fold(
             [r for r, kept in zip(whole.rows, fold[0], strict=True) if kept],
             Protocol(whole.rows, [fold], description),
         )
@@ -81,7 +81,7 @@ def _parts(table: PathLike, cache: FeatureCache, folds: int | None, progress: Pr
     ]
 
 
-def _plan_run(variant: Variant, seed: int, part: _Part, cache: FeatureCache, out: Path) -> _Run:
+def _plan_run(variant: Variant, seed: int, part: _Fold, cache: FeatureCache, out: Path) -> _Experiment:
     settings, protocol, head = replace(variant.settings, seed=seed), part.protocol, None
     decides: list[Any] = [
         cache.fingerprint(protocol.video_ids),
@@ -100,10 +100,12 @@ def _plan_run(variant: Variant, seed: int, part: _Part, cache: FeatureCache, out
             / fingerprint([cache.fingerprint(ids), [row.group for row in part.train], training, code])
         )
         decides += [head.name, asdict(settings)]
-    return _Run(variant, settings, part, cache.path, head, out / _SCORES / f"{fingerprint(decides)}.json")
+    return _Experiment(
+        variant, settings, part, cache.path, head, out / _SCORES / f"{fingerprint(decides)}.json"
+    )
 
 
-def _carry_out(runs: list[_Run], device: str) -> None:
+def _carry_out(runs: list[_Experiment], device: str) -> None:
     """Runs that share a head, so that no two processes train the same one."""
     cache = FeatureCache.open(runs[0].cache)
     for run in runs:
@@ -119,21 +121,21 @@ def _carry_out(runs: list[_Run], device: str) -> None:
                 loss=variant.loss,
                 device=device,
             )
-            pretext = unseen_pretext(head, cache, protocol.queries)
+            pretext = held_out_pretext(head, cache, protocol.queries)
             scores |= {
                 key: pretext[key]
                 for key, on in (("ofl_ap", run.settings.ofl), ("tsp_top1", run.settings.tsp))
                 if on
             }
-        blocks = cache_blocks(cache, protocol.video_ids, head)
+        components = cache_components(cache, protocol.video_ids, head)
         outcome = Outcome.of(
-            blocks, feature_mixes(head, cache)[variant.feature], protocol, pick_device(device)
+            components, feature_mixes(head, cache)[variant.feature], protocol, pick_device(device)
         )
         write_json(run.result, scores | outcome.scores())
 
 
-def _carry_out_all(runs: list[_Run], jobs: int | None, device: str, progress: Progress) -> None:
-    work: dict[Path, dict[Path, _Run]] = defaultdict(dict)
+def _carry_out_all(runs: list[_Experiment], jobs: int | None, device: str, progress: Progress) -> None:
+    work: dict[Path, dict[Path, _Experiment]] = defaultdict(dict)
     # Heads go first: they take longest, and joblib restarts a worker that outgrows its first task.
     for run in sorted(runs, key=lambda run: run.head is None):
         if not run.result.exists():
@@ -187,12 +189,12 @@ def ablate(
     seed_list = plan_seeds(plan.get("seeds", 3) if seeds is None else seeds)
     base, out = FeatureCache.open(cache), Path(out)
     tables = list(dataset) if isinstance(dataset, list | tuple) else [dataset]
-    parts = [_parts(table, base, folds, progress) for table in tables]  # type: ignore[arg-type]
+    parts = [_folds(table, base, folds, progress) for table in tables]  # type: ignore[arg-type]
     claim_folder(out, "ablation")
     (out / _SCORES).mkdir(exist_ok=True)
 
     ids = {video for table in parts for part in table for video in part.protocol.video_ids}
-    runs: dict[tuple[str, int, int], list[_Run]] = {}
+    runs: dict[tuple[str, int, int], list[_Experiment]] = {}
     notes, maker = [], TokenMaker(base, ids, videos, out, device, progress)
     for variant in asked:
         seeded = seed_list if variant.needs_head or variant.pretrain_masked else seed_list[:1]

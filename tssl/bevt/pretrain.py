@@ -16,7 +16,7 @@ from tssl._core.progress import SILENT, Progress
 from tssl.bevt.model import MaskedModel
 from tssl.bevt.settings import MaskedSettings, masked_settings
 from tssl.bevt.targets import CODEBOOK, PRIMING_CROPS, choose_tokenizer, fit_codebook, sample_crops
-from tssl.bevt.tasks import StreamTask, TwoStreams
+from tssl.bevt.tasks import StreamObjective, TwoStreams
 from tssl.bevt.tokenizer import Tokenizer
 from tssl.datasets.table import Row
 from tssl.encoders.files import VIDEO_MODEL
@@ -43,7 +43,7 @@ from tssl.video.views import Augmentation
 
 _WARM_UP = 10 / 150  # of the steps, as in the authors' configuration
 
-type Sides = dict[str, np.ndarray]
+type Splits = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -73,15 +73,15 @@ def _schedule(settings: MaskedSettings, epoch_clips: int, **options: Any) -> Sch
 def make_streams(
     backbone: VideoBackbone,
     tokenizer: Tokenizer,
-    videos: tuple[Collection, Sides],
-    images: tuple[Collection, Sides],
+    videos: tuple[Collection, Splits],
+    images: tuple[Collection, Splits],
     settings: MaskedSettings,
     codebook: Path,
     resumes: bool = False,
 ) -> Iterator[TwoStreams]:
-    (clips, sides), (stills, image_sides), device = videos, images, tokenizer.device
+    (clips, splits), (stills, image_splits), device = videos, images, tokenizer.device
     window = clip_window(backbone, settings.window, clips.fps)
-    steps = settings.total_steps(samplers.epoch_clips(clips.lengths[sides["train"]], window))
+    steps = settings.total_steps(samplers.epoch_clips(clips.lengths[splits["train"]], window))
     for_images = settings.for_images(steps)
     tokenizer = replace(tokenizer, crops=steps * settings.batch * backbone.frames)
     with seeded(settings.seed):
@@ -89,7 +89,7 @@ def make_streams(
     unfuse_attention(model, device)
     crop = augmenter(backbone.info.image_size, Augmentation(frame_crop=False), colour=False)
     with Loader(clips, crop, device) as clip_loader, Loader(stills, crop, device) as image_loader:
-        crops = sample_crops(tokenizer, clip_loader, sides["train"], settings.seed)
+        crops = sample_crops(tokenizer, clip_loader, splits["train"], settings.seed)
         clips.progress.note(f"Preparing {tokenizer.vocabulary:,} tokens on {len(crops):,} crops.")
         fit_codebook(tokenizer, crops, settings.seed, codebook, resumes)
         crops = crops[:: -(-len(crops) // PRIMING_CROPS)].clone()
@@ -98,8 +98,8 @@ def make_streams(
             model.prime(crops, tokens)
         yield TwoStreams(
             model,
-            StreamTask(tokenizer, 1, model, image_loader, image_sides, for_images, window),
-            StreamTask(tokenizer, backbone.frames, model, clip_loader, sides, settings, window),
+            StreamObjective(tokenizer, 1, model, image_loader, image_splits, for_images, window),
+            StreamObjective(tokenizer, backbone.frames, model, clip_loader, splits, settings, window),
             settings.video_weight,
             (for_images.steps or 0) * settings.accumulate,
         )
@@ -155,14 +155,20 @@ def train_masked(
     begin(out, "encoder", stored | {"weights": None}, status)
     (out / FIRST_PHASE).mkdir(exist_ok=True)
     clips = stills = Collection.of(sources_of(rows, sources), start.spec, out, progress)
-    sides = image_sides = divide(rows, clips, settings.holdout)
+    splits = image_splits = divide(rows, clips, settings.holdout)
     if pictures:
         stills = Collection.of(
             sources_of(image_rows, pictures), start.spec, out / FIRST_PHASE, progress, "images"
         )
-        image_sides = divide(image_rows, stills, settings.holdout)
+        image_splits = divide(image_rows, stills, settings.holdout)
     with make_streams(
-        model, chosen, (clips, sides), (stills, image_sides), settings, out / CODEBOOK, status == "unfinished"
+        model,
+        chosen,
+        (clips, splits),
+        (stills, image_splits),
+        settings,
+        out / CODEBOOK,
+        status == "unfinished",
     ) as streams:
         stored["kept"] = _train_phases(streams, out, where, progress, tensorboard)
     stored["skipped"] = stills.skipped | clips.skipped

@@ -18,7 +18,7 @@ from tssl.bevt.tokenizer import Tokenizer, own_tokenizer
 from tssl.encoders.image import load_encoder
 from tssl.encoders.video.base import VideoBackbone
 from tssl.engines.choice import half_precision
-from tssl.train.loader import Draw, Loader
+from tssl.train.loader import BatchPlan, Loader
 
 CODEBOOK = "codebook.safetensors"
 PRIMING_CROPS = 256
@@ -66,8 +66,8 @@ def sample_crops(tokenizer: Tokenizer, loader: Loader, videos: np.ndarray, seed:
     found = []
     try:
         for rows in np.array_split(np.arange(len(videos)), max(1, len(videos) // _VIDEOS_AT_ONCE)):
-            own, draw = loader.crops(Draw(f"sample/{seed}/{rows[0]}", videos[rows], frames[rows]))
-            found.append(ranks.gather(own.to(loader.device), len(draw.videos)).flatten(0, 2).cpu())
+            own, plan = loader.crops(BatchPlan(f"sample/{seed}/{rows[0]}", videos[rows], frames[rows]))
+            found.append(ranks.gather(own.to(loader.device), len(plan.videos)).flatten(0, 2).cpu())
             progress.update(int(rows[-1]) + 1, len(videos))
     finally:
         progress.finish()

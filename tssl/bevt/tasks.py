@@ -12,8 +12,8 @@ from tssl._core import ranks
 from tssl.bevt.masks import nearest_visible, tube_mask
 from tssl.bevt.tokenizer import Tokenizer
 from tssl.temporal import samplers
-from tssl.train.loader import Draw
-from tssl.train.pixels import PixelTask
+from tssl.train.loader import BatchPlan
+from tssl.train.pixels import PixelObjective
 from tssl.train.trainable import in_chunks
 
 
@@ -22,7 +22,7 @@ def masked_tokens(tokens: Tensor, mask: Tensor) -> Tensor:
     return tokens.unflatten(1, (mask.shape[1], -1)).permute(0, 1, 3, 4, 2)[mask]
 
 
-class StreamTask(PixelTask):
+class StreamObjective(PixelObjective):
     """One stream. That of the images has clips of one frame, and takes several from a video if it must."""
 
     measured_videos: ClassVar = {"train": 8, "unseen": 32}  # a clip is costly, and has hundreds of targets
@@ -31,27 +31,27 @@ class StreamTask(PixelTask):
         self.tokenizer, self.frames = tokenizer, frames
         super().__init__(*arguments)
 
-    def draw(self, key: str, videos: np.ndarray, rng: np.random.Generator) -> Draw:
+    def plan(self, key: str, videos: np.ndarray, rng: np.random.Generator) -> BatchPlan:
         backbone, count = self.model.encoder, max(1, min(self.settings.batch // len(videos), 8))
         times, lengths = -(-self.frames // backbone.tubelet), self.lengths[videos].repeat(count)
         clips = samplers.window_clips(rng, lengths, self.window, self.frames)
         masks = np.stack([tube_mask(rng, times, backbone.grid, self.settings.mask_share) for _ in clips])
         clips, masks = (rows.reshape(len(videos), count, *rows.shape[1:]) for rows in (clips, masks))
-        return Draw(key, videos, clips, {"mask": masks})
+        return BatchPlan(key, videos, clips, {"mask": masks})
 
-    def inputs(self, crops: Tensor, draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
+    def inputs(self, crops: Tensor, plan: BatchPlan) -> tuple[Tensor, Tensor, Tensor]:
         """This rank's clips, masks and tokens. In training, frames with nothing masked get no tokens."""
         clips = crops.flatten(0, 1)
-        mask = torch.from_numpy(draw.targets["mask"][ranks.own_rows(len(draw.videos))]).flatten(0, 1)
+        mask = torch.from_numpy(plan.targets["mask"][ranks.own_rows(len(plan.videos))]).flatten(0, 1)
         needed = mask.any((2, 3)).repeat_interleave(self.frames // mask.shape[1], 1) | (
-            draw.key in self.sides
+            plan.key in self.splits
         )
         tokens = torch.zeros(*clips.shape[:2], *mask.shape[2:], dtype=torch.long)
         with torch.autocast(self.device.type, enabled=False):
             tokens[needed] = self.tokenizer(clips[needed])
         return clips.to(self.device), mask.to(self.device), tokens.to(self.device)
 
-    def terms(self, inputs: tuple[Tensor, Tensor, Tensor], draw: Draw) -> dict[str, Any]:
+    def terms(self, inputs: tuple[Tensor, Tensor, Tensor], plan: BatchPlan) -> dict[str, Any]:
         clips, masks, tokens = inputs
 
         def sums(rows: Tensor) -> Tensor:
@@ -65,18 +65,18 @@ class StreamTask(PixelTask):
 
         rows = torch.arange(len(clips), device=self.device)
         own = in_chunks(sums, rows, self.settings.checkpointing, self.frames)
-        loss, right, count = self._whole(own, draw).sum(0)
+        loss, right, count = self._whole(own, plan).sum(0)
         if self.model.training:
             return {"loss": loss / count}
-        return {"loss": loss / count, "accuracy": 100 * right / count} | self._baselines(tokens, draw)
+        return {"loss": loss / count, "accuracy": 100 * right / count} | self._baselines(tokens, plan)
 
-    def _whole(self, own: Tensor, draw: Draw) -> Tensor:
+    def _whole(self, own: Tensor, plan: BatchPlan) -> Tensor:
         """A row for each clip of the whole batch."""
-        return ranks.gather(own.unflatten(0, (-1, draw.frames.shape[1])), len(draw.videos)).flatten(0, 1)
+        return ranks.gather(own.unflatten(0, (-1, plan.frames.shape[1])), len(plan.videos)).flatten(0, 1)
 
-    def _baselines(self, own: Tensor, draw: Draw) -> dict[str, float]:
+    def _baselines(self, own: Tensor, plan: BatchPlan) -> dict[str, float]:
         """The accuracy of guessing the commonest of these very tokens, and of copying the nearest one."""
-        tokens, masks = self._whole(own, draw).cpu().numpy(), np.concatenate(draw.targets["mask"])
+        tokens, masks = self._whole(own, plan).cpu().numpy(), np.concatenate(plan.targets["mask"])
         masks = masks.repeat(self.frames // masks.shape[1], 1)
         copied = np.stack(list(map(nearest_visible, tokens, masks, strict=True)))
         return {
@@ -88,8 +88,8 @@ class StreamTask(PixelTask):
 @dataclass
 class TwoStreams:
     model: Any
-    image: StreamTask
-    video: StreamTask
+    image: StreamObjective
+    video: StreamObjective
     video_weight: float
     first_batch: int  # of the images, so that they go on where the image stream alone ended
 
@@ -99,9 +99,9 @@ class TwoStreams:
 
     def measure(self) -> dict[str, dict[str, float]]:
         images, lines = self.image.measure(), {}
-        for side, video in self.video.measure().items():
-            streams = {"image": images.get(side, images["train"]), "video": video}
-            lines[side] = {"loss": streams["image"]["loss"] + self.video_weight * video["loss"]} | {
+        for split, video in self.video.measure().items():
+            streams = {"image": images.get(split, images["train"]), "video": video}
+            lines[split] = {"loss": streams["image"]["loss"] + self.video_weight * video["loss"]} | {
                 f"{stream}_{name}": value
                 for stream, figures in streams.items()
                 for name, value in figures.items()

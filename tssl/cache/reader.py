@@ -19,7 +19,7 @@ from tssl._core.errors import TsslError
 from tssl.cache.parts import Part, read_parts, token_checks
 from tssl.cache.records import SETTINGS, Catalogue, catalogue
 from tssl.cache.spec import CacheSpec
-from tssl.video.clock import Timeline
+from tssl.video.clock import Clock
 
 _MAX_OPEN_PARTS = 10_000  # Linux allows a process 65,530 maps
 
@@ -50,7 +50,7 @@ class FeatureCache:
         self.spec, self.trials = read_spec(path)
         self.views, self.dim = self.spec.settings.views, self.spec.encoder.dim
         self._lock = threading.RLock()
-        self._timelines: dict[float | None, Timeline] = {}
+        self._clocks: dict[float | None, Clock] = {}
         self._left: set[str] = set()  # videos whose tokens a compaction has freed since
         self.catalogue = self._read()
         self.video_ids: list[str] = list(self.catalogue.videos)
@@ -165,10 +165,10 @@ class FeatureCache:
         rates = np.sort((self.frame_counts[videos] - 1) / self._last_seconds[videos])
         return round(float(rates[(len(rates) - 1) // 2]), 2) or 0.01 if len(rates) else 1.0
 
-    def timeline(self, rate: float | None) -> Timeline:
-        if rate not in self._timelines:
-            self._timelines[rate] = Timeline(self, rate)
-        return self._timelines[rate]
+    def clock(self, rate: float | None) -> Clock:
+        if rate not in self._clocks:
+            self._clocks[rate] = Clock(self, rate)
+        return self._clocks[rate]
 
     @cached_property
     def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, list[Part]]:

@@ -52,7 +52,7 @@ def record_encoder_path(path: Path, name: str) -> None:
 
 
 @dataclass
-class _Run:
+class _PendingRecord:
     record: Record
     tokens: list[np.ndarray] = field(default_factory=list)
     seconds: list[np.ndarray] = field(default_factory=list)
@@ -65,7 +65,7 @@ class CacheWriter:
     def __init__(self, path: Path, spec: CacheSpec) -> None:
         self._path = path
         self._row_shape = (spec.settings.views, spec.encoder.dim)
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _PendingRecord] = {}
         self._file: BinaryIO | None = None
         self._busy = False  # stays set if a call is interrupted, which may leave the part inconsistent
         self._sweep()
@@ -98,7 +98,9 @@ class CacheWriter:
         self._deadline = time.monotonic() + PART_SECONDS
 
     def begin(self, video: str, revision: int, first: int, path: str, stamp: str, digest: str) -> None:
-        self._runs[video] = _Run(Record(video, revision, first, path=path, stamp=stamp, digest=digest))
+        self._runs[video] = _PendingRecord(
+            Record(video, revision, first, path=path, stamp=stamp, digest=digest)
+        )
 
     def add(self, video: str, tokens: np.ndarray, seconds: np.ndarray, ends: bool) -> None:
         """Append [frame, view, dim] tokens and their times to a video that was begun."""
@@ -148,7 +150,7 @@ class CacheWriter:
         self._rows += len(seconds)
         self._busy = was_busy
 
-    def _write(self, run: _Run, ends: bool) -> None:
+    def _write(self, run: _PendingRecord, ends: bool) -> None:
         self.put(run.record._replace(ends=ends), np.concatenate(run.tokens), np.concatenate(run.seconds))
         run.record = run.record._replace(first=run.record.first + sum(map(len, run.seconds)))
         run.tokens, run.seconds, run.size = [], [], 0

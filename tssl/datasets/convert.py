@@ -12,7 +12,7 @@ from tssl.datasets.table import Row, table_text
 
 
 @dataclass(frozen=True)
-class Table:
+class DatasetTable:
     path: Path
     rows: list[Row]
 
@@ -36,7 +36,7 @@ def make_table(
     split: int = 1,
     overwrite: bool = False,
     progress: Progress = SILENT,
-) -> Table:
+) -> DatasetTable:
     """Write the table of a data set. A different file at `out` is replaced only with `overwrite`."""
     name, path, out = name.lower().replace("_", "-"), Path(annotations), Path(out)
     check_choice("the data set", name, tuple(READERS))
@@ -56,7 +56,9 @@ def make_table(
             raise TsslError(f"{path}: {row.video} is {clash}; keep one")
     if not rows:
         raise TsslError(f"{path} names no video of {name}; check the data set's name and the path")
-    table = Table(out, sorted(rows.values(), key=lambda row: (row.split != "train", row.split, row.video)))
+    table = DatasetTable(
+        out, sorted(rows.values(), key=lambda row: (row.split != "train", row.split, row.video))
+    )
     text = table_text(table.rows).encode(errors="surrogateescape")
     if out.exists() and not overwrite and out.read_bytes() != text:
         raise TsslError(f"{out} exists and holds something else; choose a new name, or add --overwrite")

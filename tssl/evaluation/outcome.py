@@ -11,7 +11,7 @@ from tssl.evaluation.gait import gait_scores
 from tssl.evaluation.probe import probe_scores
 from tssl.evaluation.protocol import Protocol
 from tssl.features.fusion import Fusion, Mix
-from tssl.features.readout import Blocks
+from tssl.features.readout import Components
 from tssl.metrics import classification as metrics
 from tssl.search.store import VectorStore
 
@@ -29,13 +29,15 @@ class Outcome:
     gait: dict[str, dict[str, float]] | None
 
     @classmethod
-    def of(cls, blocks: Blocks, mix: Mix, protocol: Protocol, device: torch.device = _CPU) -> Outcome:
+    def of(cls, components: Components, mix: Mix, protocol: Protocol, device: torch.device = _CPU) -> Outcome:
         """Each fold fits everything on its own gallery."""
         _, truth, multi_label = protocol.labels
         rows, groups = np.array(protocol.rows), np.array([row.group for row in protocol.rows])
         folds, gait = [], None
         for gallery, asked in protocol.folds:
-            vectors = Fusion.fit({name: block[gallery] for name, block in blocks.items()}, mix)(blocks)
+            vectors = Fusion.fit({name: component[gallery] for name, component in components.items()}, mix)(
+                components
+            )
             known, queries, labels, right = vectors[gallery], vectors[asked], truth[gallery], truth[asked]
             cosines, near = VectorStore.over(known).search(queries, metrics.KNN_K)
             found = metrics.retrieval_hits(near, labels, right)

@@ -13,7 +13,7 @@ from tssl.datasets.table import match_rows
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import make_protocol
 from tssl.features.fusion import feature_mixes
-from tssl.features.readout import cache_blocks, load_head
+from tssl.features.readout import cache_components, load_head
 from tssl.temporal.head import Head
 from tssl.video.perturb import KINDS
 
@@ -45,10 +45,10 @@ def robustness(
     maker = TokenMaker(cache, set(protocol.video_ids), videos, out, device, progress)
     results: dict[str, dict[str, dict[str, float]]] = {}
     for variant in variants:
-        blocks = cache_blocks(maker.cache(variant, []), protocol.video_ids, loaded, progress)
+        components = cache_components(maker.cache(variant, []), protocol.video_ids, loaded, progress)
         results[variant.name] = {}
         for feature in ("static", "fused"):
-            scores = Outcome.of(blocks, feature_mixes(loaded, cache)[feature], protocol).scores()
+            scores = Outcome.of(components, feature_mixes(loaded, cache)[feature], protocol).scores()
             clean = results["clean"].get(feature, scores)["r1"]
             drop = 100 * (1 - scores["r1"] / clean) if clean else 0.0
             results[variant.name][feature] = {"r1": scores["r1"], "r5": scores["r5"], "drop": drop}

@@ -10,14 +10,14 @@ from tssl.datasets.table import match_rows
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import make_protocol
 from tssl.features.fusion import feature_mixes
-from tssl.features.readout import cache_blocks, load_head
+from tssl.features.readout import cache_components, load_head
 from tssl.temporal.head import Head
 from tssl.temporal.objective import pretext_scores
 
 MAX_CONFUSION_CLASSES = 1000
 
 
-def unseen_pretext(head: Head, cache: FeatureCache, video_ids: list[str]) -> dict[str, Any]:
+def held_out_pretext(head: Head, cache: FeatureCache, video_ids: list[str]) -> dict[str, Any]:
     seen = head.has_seen(cache, video_ids)
     unseen = [video for video, was_seen in zip(video_ids, seen, strict=True) if not was_seen]
     return {**pretext_scores(head.model, cache, unseen), "videos": len(unseen)}
@@ -44,13 +44,16 @@ def evaluate(
     cache = FeatureCache.open(cache)
     protocol = make_protocol(match_rows(dataset, cache.video_ids, progress), dataset)
     head = load_head(head, device)
-    blocks, features = cache_blocks(cache, protocol.video_ids, head, progress), feature_mixes(head, cache)
+    components, features = (
+        cache_components(cache, protocol.video_ids, head, progress),
+        feature_mixes(head, cache),
+    )
     outcomes: dict[str, Outcome] = {}
     progress.start("Scoring", "features", len(features))
     try:
         for name, mix in features.items():
             same = next((outcomes[other] for other in outcomes if features[other] == mix), None)
-            outcomes[name] = same or Outcome.of(blocks, mix, protocol, pick_device(device))
+            outcomes[name] = same or Outcome.of(components, mix, protocol, pick_device(device))
             progress.update(len(outcomes), len(features))
     finally:
         progress.finish()
@@ -66,7 +69,7 @@ def evaluate(
         result["confusion"] = {name: outcome.confusion() for name, outcome in outcomes.items()}
     if head is not None:
         queries = protocol.queries
-        result["pretext"] = unseen_pretext(head, cache, queries)
+        result["pretext"] = held_out_pretext(head, cache, queries)
         result["queries_seen_by_head"] = seen = len(queries) - result["pretext"]["videos"]
         if seen:
             progress.note(
@@ -74,5 +77,5 @@ def evaluate(
                 "pretext scores leave those out."
             )
     if report is not None:
-        write_report(report, cache, head, (result, protocol, blocks))
+        write_report(report, cache, head, (result, protocol, components))
     return result

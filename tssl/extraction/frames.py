@@ -15,7 +15,7 @@ from tssl.video.frames import Frame
 from tssl.video.isolation import isolated
 from tssl.video.perturb import perturbed
 from tssl.video.reader import read_frames
-from tssl.video.seeking import Survey, frames_at
+from tssl.video.seeking import VideoMetadata, frames_at
 
 
 def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
@@ -48,6 +48,6 @@ def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame]:
 
 
 def shrunk_frames_at(
-    path: Path, known: Survey, numbers: list[int], encoder: EncoderInfo
+    path: Path, known: VideoMetadata, numbers: list[int], encoder: EncoderInfo
 ) -> Iterator[np.ndarray]:
     return (shrunk(pixels, encoder) for pixels in frames_at(path, known, numbers))

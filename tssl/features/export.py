@@ -15,7 +15,7 @@ from tssl._core.errors import SettingError, TsslError, check_choice
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.features.fusion import Fusion, feature_mixes
-from tssl.features.readout import cache_blocks, load_head
+from tssl.features.readout import cache_components, load_head
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
@@ -88,8 +88,8 @@ def export(
     else:
         mixes = feature_mixes(head := load_head(head, device), cache)
         check_choice("feature", feature, ("tokens", *mixes))
-        blocks = cache_blocks(cache, videos, head, progress)
-        vectors = Fusion.fit(blocks, mixes[feature])(blocks)
+        components = cache_components(cache, videos, head, progress)
+        vectors = Fusion.fit(components, mixes[feature])(components)
         rows = zip(videos, vectors, strict=True)
     out.parent.mkdir(parents=True, exist_ok=True)
     with new_file(out) as path, path.open("w+b") as file:

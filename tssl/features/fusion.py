@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tssl.cache.reader import FeatureCache
-from tssl.features.readout import Blocks
+from tssl.features.readout import Components
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
@@ -29,17 +29,17 @@ def feature_mixes(head: Head | None, cache: FeatureCache) -> dict[str, Mix]:
     mixes = {"static": Mix({"static": 1.0}), "drift": Mix({"static": 1.0, "drift": 1.0})}
     if head is None:  # a video model's mean token has the motion in it, and a video of one clip has no drift
         return mixes | {"fused": mixes["static" if cache.spec.encoder.frames > 1 else "drift"]}
-    shares, settings = head.block_shares(), head.settings
+    shares, settings = head.component_shares(), head.settings
     fused = {"static": 1.0} | {name: share * settings.temporal_weight for name, share in shares.items()}
     return mixes | {"temporal": Mix(shares), "fused": Mix(fused, settings.adapt_weight)}
 
 
-def motion_scale(blocks: Blocks) -> float:
+def motion_scale(components: Components) -> float:
     """How far tokens move within a video, over how far the videos lie apart. It needs no label.
 
     Still scenes give 0, and fused is then static. One scene with many actions gives the most.
     """
-    within, between = float(np.median(blocks["motion"])), float(blocks["static"].var(0).sum())
+    within, between = float(np.median(components["motion"])), float(components["static"].var(0).sum())
     return float(np.clip((within / between) ** 0.5 - MOTION_FLOOR, 0, MAX_MOTION_SCALE)) if between else 1.0
 
 
@@ -52,30 +52,30 @@ class Fusion:
     """Standardises each block, scales it to its weight, and joins them into a vector of unit length."""
 
     weights: dict[str, float]
-    statistics: Blocks  # each [2, width]: mean and spread
+    statistics: Components  # each [2, width]: mean and spread
 
     @classmethod
-    def fit(cls, blocks: Blocks, mix: Mix) -> Fusion:
-        scale = motion_scale(blocks) if mix.adapts else 1.0
+    def fit(cls, components: Components, mix: Mix) -> Fusion:
+        scale = motion_scale(components) if mix.adapts else 1.0
         weights = {name: w if name == "static" else w * scale for name, w in mix.weights.items()}
         statistics = {}
         for name in weights:
-            block = blocks[name]
-            mean, spread = block.mean(0), block.std(0)
+            component = components[name]
+            mean, spread = component.mean(0), component.std(0)
             # With nothing to go by (few videos, or all alike) the block is left as it is.
-            if len(block) < MIN_VIDEOS_TO_STANDARDISE or spread.max() <= 1e-5 * np.abs(mean).max():
+            if len(component) < MIN_VIDEOS_TO_STANDARDISE or spread.max() <= 1e-5 * np.abs(mean).max():
                 mean, spread = np.zeros_like(mean), np.ones_like(spread)
             # The floor keeps a channel that is still in this collection from ruling a later query.
             statistics[name] = np.stack([mean, np.maximum(spread, 0.1 * spread.mean())])
         return cls(weights, statistics)
 
-    def weighted(self, blocks: Blocks) -> np.ndarray:
+    def weighted(self, components: Components) -> np.ndarray:
         """Each block has the squared length of its weight."""
         joined = [
-            weight**0.5 * _unit((blocks[name] - self.statistics[name][0]) / self.statistics[name][1])
+            weight**0.5 * _unit((components[name] - self.statistics[name][0]) / self.statistics[name][1])
             for name, weight in self.weights.items()
         ]
         return np.hstack(joined, dtype=np.float32)
 
-    def __call__(self, blocks: Blocks) -> np.ndarray:
-        return _unit(self.weighted(blocks))
+    def __call__(self, components: Components) -> np.ndarray:
+        return _unit(self.weighted(components))

@@ -19,7 +19,7 @@ READOUT_CLIPS = 10
 _VIDEOS_AT_ONCE = 64
 
 # Each [video, its own width]; and "motion", [video]: the variance of a video's tokens over time.
-type Blocks = dict[str, np.ndarray]
+type Components = dict[str, np.ndarray]
 
 
 def load_head(head: PathLike | Head | None, device: str) -> Head | None:
@@ -46,45 +46,47 @@ def readout_frames(
     return starts + spread_clips(np.full(clips, span), through, frames)
 
 
-def block_frames(block: str, length: int, settings: TemporalSettings, count: int) -> np.ndarray:
+def component_frames(component: str, length: int, settings: TemporalSettings, count: int) -> np.ndarray:
     """The change layer reads short clips, which keep quick movements, and so it reads three times as many."""
-    if block == "change":
+    if component == "change":
         return readout_frames(length, settings.span or CLIP_FRAMES, 3 * count)
     return readout_frames(length, settings.window or CLIP_FRAMES, count)
 
 
-def token_blocks(
+def token_components(
     videos: Iterable[tuple[np.ndarray, np.ndarray]], head: Head | None, count: int = READOUT_CLIPS
-) -> Blocks:
+) -> Components:
     """The static and drift blocks, and a head's over `count` clips, of tokens and their times."""
     static: list[np.ndarray] = []
     drifts, motions = [], []
-    clips: dict[str, list[np.ndarray]] = {block: [] for block in (head.block_shares() if head else ())}
+    clips: dict[str, list[np.ndarray]] = {
+        component: [] for component in (head.component_shares() if head else ())
+    }
     for stored, seconds in videos:
         tokens = stored.astype(np.float32, copy=False)
         if head is not None:
             ticks, _ = on_clock(seconds, head.settings.rate)
-            for block, found in clips.items():
-                frames = ticks[block_frames(block, len(ticks), head.settings, count)]
+            for component, found in clips.items():
+                frames = ticks[component_frames(component, len(ticks), head.settings, count)]
                 if head.settings.shuffle_frames:
                     frames = np.random.default_rng([head.settings.seed, len(static)]).permuted(frames, axis=1)
                 found.append(tokens[frames])
         static.append(tokens.mean(0))
         drifts.append(drift(tokens))
         motions.append(tokens.var(0).sum())
-    blocks = {"static": np.stack(static), "drift": np.stack(drifts), "motion": np.array(motions)}
+    components = {"static": np.stack(static), "drift": np.stack(drifts), "motion": np.array(motions)}
     if head is not None:
-        for block, found in clips.items():
-            embedded = head.embed_clips(block, np.concatenate(found))
-            blocks[block] = embedded.reshape(len(found), len(found[0]), -1).mean(1)
-    return blocks
+        for component, found in clips.items():
+            embedded = head.embed_clips(component, np.concatenate(found))
+            components[component] = embedded.reshape(len(found), len(found[0]), -1).mean(1)
+    return components
 
 
 def plain_view(cache: FeatureCache, video_id: str) -> tuple[np.ndarray, np.ndarray]:
     return cache.tokens(video_id)[:, 0], cache.timestamps(video_id)
 
 
-def joined(parts: list[Blocks]) -> Blocks:
+def joined(parts: list[Components]) -> Components:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -98,14 +100,14 @@ def _in_groups(video_ids: list[str], progress: Progress) -> Iterator[list[str]]:
         progress.finish()
 
 
-def cache_blocks(
+def cache_components(
     cache: FeatureCache, video_ids: list[str], head: Head | None, progress: Progress = SILENT
-) -> Blocks:
+) -> Components:
     """The blocks of cached videos, from view 0."""
     if head is not None:
         head.check_fits(cache.spec, cache.path)
     parts = [
-        token_blocks((plain_view(cache, video) for video in group), head)
+        token_components((plain_view(cache, video) for video in group), head)
         for group in _in_groups(video_ids, progress)
     ]
     return joined(parts)

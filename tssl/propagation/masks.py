@@ -17,7 +17,7 @@ from tssl._core.errors import TsslError, VideoError
 from tssl._core.progress import SILENT, Progress
 from tssl._core.text import read_text
 from tssl.metrics.propagation import boundary_similarity, region_similarity
-from tssl.propagation.tracker import Job, PropagationSettings, Tracker, carry_out
+from tssl.propagation.tracker import LabelledVideo, PropagationSettings, Tracker, carry_out
 from tssl.video.reader import first_frame
 from tssl.video.sources import frame_files
 
@@ -142,7 +142,7 @@ def _follow(
     return {str(one): {"j": float(j), "f": float(f)} for one, (j, f) in zip(ids[1:], means, strict=False)}
 
 
-def _davis_jobs(root: Path, subset: str) -> Iterator[Job]:
+def _davis_jobs(root: Path, subset: str) -> Iterator[LabelledVideo]:
     if not (root / "JPEGImages").is_dir():
         raise TsslError(f"{root} has no JPEGImages folder; give DAVIS's root, or a video with --first MASK")
     for name in read_text(root / "ImageSets/2017" / f"{subset}.txt").split():
@@ -151,7 +151,7 @@ def _davis_jobs(root: Path, subset: str) -> Iterator[Job]:
         )
         if name.startswith(".") or not (annotations.is_dir() and (masks := frame_files(annotations))):
             raise TsslError(f"{annotations} holds no masks; download DAVIS 2017 at 480p again")
-        yield Job(video.name, video, masks, partial(_follow, video, masks))
+        yield LabelledVideo(video.name, video, masks, partial(_follow, video, masks))
 
 
 def propagate_masks(
@@ -174,7 +174,7 @@ def propagate_masks(
     if first is None:
         jobs = list(_davis_jobs(root, subset))
     else:
-        jobs = [Job(root.stem, root, [Path(first)], partial(_follow, root, [Path(first)]))]
+        jobs = [LabelledVideo(root.stem, root, [Path(first)], partial(_follow, root, [Path(first)]))]
     sequences, skipped = carry_out(
         "masks", jobs, out, PropagationSettings(size, **settings), device, progress
     )

@@ -19,7 +19,7 @@ from tssl._core.progress import SILENT, Progress
 from tssl._core.text import read_text
 from tssl.datasets.table import match_rows
 from tssl.metrics.propagation import joint_errors, pck
-from tssl.propagation.tracker import Job, PropagationSettings, Tracker, carry_out
+from tssl.propagation.tracker import LabelledVideo, PropagationSettings, Tracker, carry_out
 from tssl.video.reader import first_frame
 from tssl.video.sources import find_videos
 
@@ -101,7 +101,7 @@ def _follow(
     return {"errors": [[None if np.isnan(error) else error for error in row] for row in errors.tolist()]}
 
 
-def _jhmdb_jobs(root: Path, dataset: PathLike | None, progress: Progress) -> Iterator[Job]:
+def _jhmdb_jobs(root: Path, dataset: PathLike | None, progress: Progress) -> Iterator[LabelledVideo]:
     files = {
         "/".join(path.parts[-3:-1]): path
         for path in sorted(root.glob("joint_positions/*/*/joint_positions.mat"))
@@ -119,7 +119,7 @@ def _jhmdb_jobs(root: Path, dataset: PathLike | None, progress: Progress) -> Ite
     videos = {f"{path.parent.name}/{path.name if path.is_dir() else path.stem}": path for path in paths}
     for name in names:
         video = videos.get(name, root / "videos" / f"{name}.avi")  # a missing one is reported as skipped
-        yield Job(name, video, [files[name]], partial(_follow, video, files[name]))
+        yield LabelledVideo(name, video, [files[name]], partial(_follow, video, files[name]))
 
 
 def propagate_pose(
@@ -142,7 +142,7 @@ def propagate_pose(
     if first is None:
         jobs = list(_jhmdb_jobs(root, dataset, progress))
     else:
-        jobs = [Job(root.stem, root, [Path(first)], partial(_follow, root, Path(first)))]
+        jobs = [LabelledVideo(root.stem, root, [Path(first)], partial(_follow, root, Path(first)))]
     videos, skipped = carry_out("joints", jobs, out, PropagationSettings(size, **settings), device, progress)
     errors = np.array([frame for video in videos.values() for frame in video["errors"]], float)
     result = {

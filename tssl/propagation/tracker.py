@@ -56,7 +56,7 @@ class PropagationSettings:
 
 
 @dataclass(frozen=True)
-class Job:
+class LabelledVideo:
     """One video. `run(tracker, folder, show)` fills the folder, shows each overlay, and gives scores."""
 
     name: str
@@ -114,12 +114,12 @@ class Tracker:
             yield pixels, labels
 
 
-def _outputs(job: Job, out: Path) -> tuple[Path, Path, Path]:
+def _outputs(job: LabelledVideo, out: Path) -> tuple[Path, Path, Path]:
     """A job's folder, its overlay, and the record of both."""
     return out / job.name, out / f"{job.name}.mp4", out / f"{job.name}.result.json"
 
 
-def _check_outputs(job: Job, out: Path) -> None:
+def _check_outputs(job: LabelledVideo, out: Path) -> None:
     """A job replaces only what an earlier one wrote, and never its own input."""
     *replaced, record = (path.resolve() for path in _outputs(job, out))
     for path in replaced:
@@ -133,7 +133,12 @@ def _check_outputs(job: Job, out: Path) -> None:
 
 
 def carry_out(
-    task: str, jobs: Sequence[Job], out: Path, settings: PropagationSettings, device: str, progress: Progress
+    task: str,
+    jobs: Sequence[LabelledVideo],
+    out: Path,
+    settings: PropagationSettings,
+    device: str,
+    progress: Progress,
 ) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
     """Each job's scores, and the causes of those that failed. A rerun keeps what is finished."""
     tracker = Tracker(settings, device, progress)
@@ -146,7 +151,7 @@ def carry_out(
         _check_outputs(job, out)
     done = 0
 
-    def work(job: Job) -> dict[str, Any]:
+    def work(job: LabelledVideo) -> dict[str, Any]:
         total = done + estimate_frames(job.video, 1, None) * (len(jobs) - len(results) - len(skipped))
         stamps = [Source("", path).stamp() for path in (job.video, *job.given)]
         key = fingerprint([asdict(settings), tracker.encoder.info.weights, stamps])

@@ -17,7 +17,7 @@ from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row
 from tssl.evaluation.protocol import Protocol
 from tssl.features.fusion import Fusion, feature_mixes
-from tssl.features.readout import Blocks, cache_blocks
+from tssl.features.readout import Components, cache_components
 from tssl.metrics.names import heading, pretext_text
 from tssl.report import figures
 from tssl.search.store import VectorStore
@@ -137,22 +137,26 @@ def write_report(
     path: PathLike,
     cache: FeatureCache,
     head: Head | None,
-    scored: tuple[dict[str, Any], Protocol, Blocks] | None = None,
+    scored: tuple[dict[str, Any], Protocol, Components] | None = None,
 ) -> None:
     """Without scores, a sample of the collection is shown."""
     check_target(path)
     if scored:
-        rows, blocks, (gallery, asked) = scored[1].rows, scored[2], map(np.flatnonzero, scored[1].folds[0])
+        rows, components, (gallery, asked) = (
+            scored[1].rows,
+            scored[2],
+            map(np.flatnonzero, scored[1].folds[0]),
+        )
     else:
         rows = [Row(video) for video in sorted(cache.video_ids, key=fingerprint)[:_UNLABELLED]]
-        blocks, gallery = cache_blocks(cache, [row.video for row in rows], head), np.arange(len(rows))
+        components, gallery = cache_components(cache, [row.video for row in rows], head), np.arange(len(rows))
         asked = gallery
     mixes, known, rng = (
         feature_mixes(head, cache),
-        {name: b[gallery] for name, b in blocks.items()},
+        {name: b[gallery] for name, b in components.items()},
         np.random.default_rng(0),
     )
-    vectors = {name: Fusion.fit(known, mixes[name])(blocks) for name in ("static", "fused")}
+    vectors = {name: Fusion.fit(known, mixes[name])(components) for name in ("static", "fused")}
     about = "{videos:,} videos, {frames:,} frames; {encoder} in {precision}".format(**cache.info())
     parts = [f'{_START}<meta charset="utf-8"><title>tssl report</title><style>{_STYLE}</style>']
     parts += ["<h1>tssl report</h1>", f"<p>{escape(about)}.</p>", *(_scores(scored[0]) if scored else ())]

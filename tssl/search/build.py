@@ -34,10 +34,10 @@ from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
 from tssl.encoders.files import local_files
 from tssl.features.fusion import MIN_VIDEOS_TO_STANDARDISE, feature_mixes
-from tssl.features.readout import Blocks, joined, load_head, plain_view
+from tssl.features.readout import Components, joined, load_head, plain_view
 from tssl.search import store
 from tssl.search.index import ENCODER, HEAD, SOURCES, VideoIndex
-from tssl.search.subindex import Layer, row_blocks
+from tssl.search.subindex import SubIndex, row_components
 from tssl.search.windows import window_counts, windows_of
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def _head_key(head: Head | None) -> Any:
 
 
 @dataclass
-class LayerBuilder:
+class SubIndexBuilder:
     cache: FeatureCache
     head: Head | None
     window: float
@@ -72,22 +72,27 @@ class LayerBuilder:
         self.exact = self.exact or self.rows <= store.MAX_EXACT
         self.key = fingerprint([self.cache.fingerprint([]), _head_key(self.head), self.window, self.exact])
 
-    def serves(self, layer: Layer) -> bool:
+    def serves(self, subindex: SubIndex) -> bool:
         """Statistics and lists are fitted again when the collection has doubled or halved."""
-        fitted = layer.table.fitted
+        fitted = subindex.contents.fitted
         similar = fitted / 2 < self.rows < 2 * fitted and fitted >= MIN_VIDEOS_TO_STANDARDISE
-        return layer.table.key == self.key and (similar or (self.rows == fitted and self.current(layer)))
+        return subindex.contents.key == self.key and (
+            similar or (self.rows == fitted and self.current(subindex))
+        )
 
-    def _kept(self, layer: Layer) -> np.ndarray:
-        stored, pairs = self.cache.catalogue.videos, zip(layer.table.videos, layer.table.digests, strict=True)
+    def _kept(self, subindex: SubIndex) -> np.ndarray:
+        stored, pairs = (
+            self.cache.catalogue.videos,
+            zip(subindex.contents.videos, subindex.contents.digests, strict=True),
+        )
         return np.array(
             [video in stored and stored[video].source.digest == digest for video, digest in pairs], bool
         )
 
-    def current(self, layer: Layer) -> bool:
-        return len(layer.table.videos) == len(self.cache) and bool(self._kept(layer).all())
+    def current(self, subindex: SubIndex) -> bool:
+        return len(subindex.contents.videos) == len(self.cache) and bool(self._kept(subindex).all())
 
-    def _blocks(self, videos: list[str]) -> Iterator[tuple[list[str], Blocks]]:
+    def _blocks(self, videos: list[str]) -> Iterator[tuple[list[str], Components]]:
         def rows(group: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for video, count in zip(group, self.counts[self.cache.positions(group)], strict=True):
                 yield from windows_of(*plain_view(self.cache, video), self.window, np.arange(count))
@@ -98,45 +103,49 @@ class LayerBuilder:
         try:
             for start, stop in zip(cuts, [*cuts[1:], len(videos)], strict=False):
                 group = videos[int(start) : int(stop)]
-                yield group, joined(list(row_blocks(rows(group), self.head, self.window)))
+                yield group, joined(list(row_components(rows(group), self.head, self.window)))
                 self.progress.update(int(stop), len(videos))
         finally:
             self.progress.finish()
 
-    def _add(self, layer: Layer, videos: list[str], blocks: Blocks) -> None:
-        layer.store.add(layer.fusion.weighted(blocks))
-        layer.table.videos += videos
-        layer.table.digests += map(self.cache.digest, videos)
-        layer.table.durations += self.cache.durations[self.cache.positions(videos)].tolist()
+    def _add(self, subindex: SubIndex, videos: list[str], components: Components) -> None:
+        subindex.store.add(subindex.fusion.weighted(components))
+        subindex.contents.videos += videos
+        subindex.contents.digests += map(self.cache.digest, videos)
+        subindex.contents.durations += self.cache.durations[self.cache.positions(videos)].tolist()
 
-    def build(self, layer: Layer | None = None, save: Callable[[Layer], object] = lambda _: None) -> Layer:
+    def build(
+        self, subindex: SubIndex | None = None, save: Callable[[SubIndex], object] = lambda _: None
+    ) -> SubIndex:
         """Take from `layer` what has left the cache, and add what is new. `save` is called now and then."""
-        if layer is not None and not (kept := self._kept(layer)).all():
-            table = layer.table
-            layer.store.keep(np.repeat(kept, window_counts(np.array(table.durations), self.window)))
+        if subindex is not None and not (kept := self._kept(subindex)).all():
+            contents = subindex.contents
+            subindex.store.keep(np.repeat(kept, window_counts(np.array(contents.durations), self.window)))
             for name in ("videos", "digests", "durations"):
-                setattr(table, name, list(compress(getattr(table, name), kept)))
+                setattr(contents, name, list(compress(getattr(contents, name), kept)))
         # In a scattered order, so that the first rows are a fair sample.
-        wanted = sorted(set(self.cache.video_ids) - set(layer.table.videos if layer else ()), key=fingerprint)
+        wanted = sorted(
+            set(self.cache.video_ids) - set(subindex.contents.videos if subindex else ()), key=fingerprint
+        )
         stream, sample = self._blocks(wanted), []
-        if layer is None:
-            for group, blocks in stream:
-                sample.append((group, blocks))
-                if sum(len(blocks["static"]) for _, blocks in sample) >= store.TRAINING_ROWS:
+        if subindex is None:
+            for group, components in stream:
+                sample.append((group, components))
+                if sum(len(components["static"]) for _, components in sample) >= store.TRAINING_ROWS:
                     break
-            first = joined([blocks for _, blocks in sample])
-            layer = Layer.fit(
+            first = joined([components for _, components in sample])
+            subindex = SubIndex.fit(
                 first, feature_mixes(self.head, self.cache), self.key, self.window, self.rows, self.exact
             )
-            self._add(layer, [video for group, _ in sample for video in group], first)
+            self._add(subindex, [video for group, _ in sample for video in group], first)
             del sample, first
         timer = SaveTimer(SAVE_SECONDS)
-        for group, blocks in stream:
-            self._add(layer, group, blocks)
+        for group, components in stream:
+            self._add(subindex, group, components)
             if timer.due():
                 with timer.saving():
-                    save(layer)
-        return layer
+                    save(subindex)
+        return subindex
 
 
 def _write_model(out: Path, cache: FeatureCache, head: Head | None, rebuild: bool, progress: Progress) -> str:
@@ -202,29 +211,29 @@ def build_index(
             if _OWN_FOLDER.fullmatch(path.name) and path.name not in used:
                 shutil.rmtree(path, ignore_errors=True)
 
-    def save(kind: str, layer: Layer) -> str:
+    def save(kind: str, subindex: SubIndex) -> str:
         with new_folder(out / (name := f"{kind}-{uuid.uuid4().hex[:16]}")) as folder:
-            layer.write(folder)
+            subindex.write(folder)
         commit(building=stored["building"] | {kind: name})
         return name
 
-    def update(kind: str, builder: LayerBuilder) -> str:
-        layer, name = None, ""
+    def update(kind: str, builder: SubIndexBuilder) -> str:
+        subindex, name = None, ""
         for name in filter(
             None, [stored["building"].get(kind), None if rebuild else stored["layers"].get(kind)]
         ):
             with suppress(TsslError):
-                if builder.serves(found := Layer.read(out / name, to_change=True)):
-                    layer = found
+                if builder.serves(found := SubIndex.read(out / name, to_change=True)):
+                    subindex = found
                     break
-        unchanged = layer is not None and builder.current(layer) and list(layer.table.tuned)
-        layer = builder.build(layer, lambda partial: save(kind, partial))
-        layer.tune(options["recall"])
-        return name if unchanged == layer.table.tuned else save(kind, layer)
+        unchanged = subindex is not None and builder.current(subindex) and list(subindex.contents.tuned)
+        subindex = builder.build(subindex, lambda partial: save(kind, partial))
+        subindex.tune(options["recall"])
+        return name if unchanged == subindex.contents.tuned else save(kind, subindex)
 
     windows = {"videos": 0.0} | ({"moments": float(options["window"])} if options["window"] else {})
     layers = {
-        kind: update(kind, LayerBuilder(cache, head, size, options["exact"], progress))
+        kind: update(kind, SubIndexBuilder(cache, head, size, options["exact"], progress))
         for kind, size in windows.items()
     }
     sources = {video: revision.source.path for video, revision in cache.catalogue.videos.items()}

@@ -13,10 +13,10 @@ from tssl._core.artefact import PathLike
 from tssl._core.errors import check_range
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
-from tssl.datasets.table import match_rows
+from tssl.datasets.contents import match_rows
 from tssl.features.readout import plain_view
-from tssl.search.build import LayerBuilder
-from tssl.search.subindex import Layer
+from tssl.search.build import SubIndexBuilder
+from tssl.search.subindex import SubIndex
 from tssl.search.windows import HOPS, window_counts
 
 THRESHOLD = 0.18
@@ -103,24 +103,24 @@ def compare(short: Video, long: Video, here: float, there: float, look: float) -
     return score if len(shared) >= _CONTAINED * len(times) else score / 2, offset
 
 
-def _searched(layer: Layer) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+def _searched(subindex: SubIndex) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
     """For each video: its place, a few of its rows, and the scores and rows of their neighbours."""
-    starts, counts = layer.starts, np.diff(layer.starts)
+    starts, counts = subindex.starts, np.diff(subindex.starts)
     through = np.arange(1, _QUERY_WINDOWS + 1) / (_QUERY_WINDOWS + 1)
     for first in range(0, len(counts), _VIDEOS_AT_ONCE):
         places = range(first, min(len(counts), first + _VIDEOS_AT_ONCE))
         own = [np.unique(starts[place] + (through * (counts[place] - 1)).astype(int)) for place in places]
         depth = _NEIGHBOURS + min(2000, int(counts[places].max()))  # a video's own windows come first
-        found = layer.search(layer.store.vectors(np.concatenate(own)), depth, 0.0)
+        found = subindex.search(subindex.store.vectors(np.concatenate(own)), depth, 0.0)
         cuts = np.cumsum(list(map(len, own)))[:-1]
         yield from zip(places, own, np.split(found[0], cuts), np.split(found[1], cuts), strict=True)
 
 
 def _candidates(
-    layer: Layer, place: int, own: np.ndarray, scores: np.ndarray, rows: np.ndarray
+    subindex: SubIndex, place: int, own: np.ndarray, scores: np.ndarray, rows: np.ndarray
 ) -> dict[int, tuple[float, float, float]]:
     """For the videos that look most like this one: a cosine, and the seconds of the two windows."""
-    starts, hop = layer.starts, _WINDOW / HOPS
+    starts, hop = subindex.starts, _WINDOW / HOPS
     found: dict[int, tuple[float, float, float]] = {}
     for query, rank in zip(*np.unravel_index(np.argsort(-scores, axis=None), scores.shape), strict=True):
         if scores[query, rank] < _MIN_LOOK or len(found) == _CANDIDATES:
@@ -147,17 +147,19 @@ def find_duplicates(
     if len(cache) < 2:
         return []
     exact = bool(window_counts(cache.durations, _WINDOW).sum() <= _EXACT_WINDOWS)
-    layer = LayerBuilder(cache, None, _WINDOW, exact, progress).build()
-    layer.tune(0.95)
-    videos, durations = layer.table.videos, layer.table.durations
+    subindex = SubIndexBuilder(cache, None, _WINDOW, exact, progress).build()
+    subindex.tune(0.95)
+    videos, durations = subindex.contents.videos, subindex.contents.durations
     pairs: dict[tuple[str, str], tuple[float, float]] = {}
     firsts: dict[str, str] = {}
     for video in cache.video_ids:  # identical files, however many there are
         if (first := firsts.setdefault(cache.digest(video), video)) != video:
             pairs[first, video] = 1.0, 0.0
-    for _, searched in zip(tracked(videos, "Comparing", "videos", progress), _searched(layer), strict=True):
+    for _, searched in zip(
+        tracked(videos, "Comparing", "videos", progress), _searched(subindex), strict=True
+    ):
         place = searched[0]
-        for other, (look, *seconds) in _candidates(layer, *searched).items():
+        for other, (look, *seconds) in _candidates(subindex, *searched).items():
             sides = sorted(
                 zip((place, other), seconds, strict=True), key=lambda s: (durations[s[0]], videos[s[0]])
             )

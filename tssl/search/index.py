@@ -19,8 +19,8 @@ from tssl._core.errors import SettingError, TsslError, check_range
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.spec import CacheSpec
 from tssl.features.readout import joined, load_head
-from tssl.search.moments import Hit, Probe, find_moments, query_windows
-from tssl.search.subindex import Layer, row_blocks
+from tssl.search.moments import Hit, QueryVectors, find_moments, query_windows
+from tssl.search.subindex import SubIndex, row_components
 from tssl.search.windows import HOPS, window_counts, windows_of
 from tssl.video.sources import is_image
 
@@ -62,7 +62,7 @@ class VideoIndex:
             raise TsslError(f"{path} is not finished; run `tssl index` again")
         self._model, self._lock = path / Path(self._manifest["model"]).name, threading.Lock()
         self.window: float = self._manifest["options"]["window"]
-        self.videos = self._layer("videos")
+        self.videos = self._subindex("videos")
 
     @classmethod
     def open(
@@ -76,14 +76,14 @@ class VideoIndex:
         """`head` is needed only for file queries with a head of your own model."""
         return path if isinstance(path, VideoIndex) else cls(Path(path), head, device, progress)
 
-    def _layer(self, kind: str) -> Layer:
-        return Layer.read(self.path / Path(self._manifest["layers"][kind]).name)
+    def _subindex(self, kind: str) -> SubIndex:
+        return SubIndex.read(self.path / Path(self._manifest["layers"][kind]).name)
 
     @cached_property
-    def moments(self) -> Layer:
+    def moments(self) -> SubIndex:
         if not self.window:
             raise TsslError(f"{self.path} has no windows; run `tssl index` with --window 2")
-        return self._layer("moments")
+        return self._subindex("moments")
 
     def __len__(self) -> int:
         return len(self.videos.store)
@@ -93,7 +93,7 @@ class VideoIndex:
 
     @cached_property
     def video_ids(self) -> list[str]:
-        return sorted(self.videos.table.videos)
+        return sorted(self.videos.contents.videos)
 
     @cached_property
     def _sources(self) -> dict[str, str]:
@@ -106,7 +106,7 @@ class VideoIndex:
         return self.videos.places[video_id]
 
     def duration(self, video_id: str) -> float:
-        return self.videos.table.durations[self._place(video_id)]
+        return self.videos.contents.durations[self._place(video_id)]
 
     def source(self, video_id: str) -> Path:
         """Where the video was last seen."""
@@ -141,31 +141,34 @@ class VideoIndex:
             self._head = load_head(self._model / HEAD, self._device)
         return QueryEmbedder(spec, self._model, self._device, self._progress)
 
-    def _of_file(self, query: Query, layer: Layer) -> Probe:
-        window = layer.table.window
+    def _of_file(self, query: Query, subindex: SubIndex) -> QueryVectors:
+        window = subindex.contents.window
         with self._lock:
             tokens, seconds = self._embedder.tokens(Path(query.source), query.span)
             length = float(np.ptp(seconds)) * len(seconds) / max(1, len(seconds) - 1)
             offsets = query_windows(int(window_counts(np.array(length), window)))
-            blocks = joined(
-                list(row_blocks(windows_of(tokens, seconds, window, offsets), self._head, window))
+            components = joined(
+                list(row_components(windows_of(tokens, seconds, window, offsets), self._head, window))
             )
-        return Probe(layer.fusion.weighted(blocks), offsets, length)
+        return QueryVectors(subindex.fusion.weighted(components), offsets, length)
 
-    def _of_id(self, video: str, query: Query, layer: Layer) -> Probe:
+    def _of_id(self, video: str, query: Query, subindex: SubIndex) -> QueryVectors:
         """A range is rounded to the windows that are stored."""
-        duration, window, (start, end) = self.duration(video), layer.table.window, query.span
+        duration, window, (start, end) = self.duration(video), subindex.contents.window, query.span
         if start and start >= duration:
             raise TsslError(f"{video} ends at {duration:.1f} s, before {start:g} s; choose an earlier start")
         if query.ranged and not window:
             raise SettingError("a time range of an indexed video is matched with moments; ask for those")
-        place, end = layer.places[video], min(end, duration)
-        first, last = layer.starts[place], layer.starts[place + 1] - 1
+        place, end = subindex.places[video], min(end, duration)
+        first, last = subindex.starts[place], subindex.starts[place + 1] - 1
         if window:  # a range shorter than a window gets the window around it
             first += max(0, round(min(start, (start + end - window) / 2) * HOPS / window))
         offsets = query_windows(int(window_counts(np.array(end - start), window)))
-        return Probe(
-            layer.store.vectors(np.minimum(first + offsets, last)), offsets, end - start, (video, start, end)
+        return QueryVectors(
+            subindex.store.vectors(np.minimum(first + offsets, last)),
+            offsets,
+            end - start,
+            (video, start, end),
         )
 
     def retrieve_many(
@@ -184,28 +187,32 @@ class VideoIndex:
         check_range("k", k, 1)
         check_range("motion", motion or 0, 0, 1)
         results: list[list[Hit]] = [[] for _ in queries]
-        whole: dict[float | None, list[tuple[int, Probe]]] = {}
+        whole: dict[float | None, list[tuple[int, QueryVectors]]] = {}
         for number, asked in enumerate(queries):
             query = asked if isinstance(asked, Query) else Query(asked)
             name = os.fspath(query.source)
             by_id = name in self or not os.path.exists(name)
             suggested = query.ranged or (bool(self.window) and not by_id and is_image(Path(name)))
-            layer = self.moments if (suggested if moments is None else moments) else self.videos
-            probe = self._of_id(name, query, layer) if by_id else self._of_file(query, layer)
-            share = motion if probe.seconds else 0.0
-            if layer.table.window:
-                results[number] = find_moments(layer, probe, k, share)
+            subindex = self.moments if (suggested if moments is None else moments) else self.videos
+            embedded = self._of_id(name, query, subindex) if by_id else self._of_file(query, subindex)
+            share = motion if embedded.seconds else 0.0
+            if subindex.contents.window:
+                results[number] = find_moments(subindex, embedded, k, share)
             else:
-                whole.setdefault(share, []).append((number, probe))
+                whole.setdefault(share, []).append((number, embedded))
         for share, waiting in whole.items():
-            found = self.videos.search(np.concatenate([probe.vectors for _, probe in waiting]), k + 1, share)
-            for (number, probe), scores, rows in zip(waiting, *found, strict=True):
+            found = self.videos.search(
+                np.concatenate([embedded.vectors for _, embedded in waiting]), k + 1, share
+            )
+            for (number, embedded), scores, rows in zip(waiting, *found, strict=True):
                 hits = (
-                    Hit(self.videos.table.videos[r], float(s))
+                    Hit(self.videos.contents.videos[r], float(s))
                     for s, r in zip(scores, rows, strict=True)
                     if r >= 0
                 )
-                results[number] = [hit for hit in hits if not (probe.own and hit.video == probe.own[0])][:k]
+                results[number] = [
+                    hit for hit in hits if not (embedded.own and hit.video == embedded.own[0])
+                ][:k]
         return results
 
     def retrieve(

@@ -7,7 +7,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from tssl.search.subindex import Layer
+from tssl.search.subindex import SubIndex
 from tssl.search.windows import HOPS
 
 MAX_QUERY_WINDOWS = 16
@@ -23,7 +23,7 @@ class Hit:
 
 
 @dataclass(frozen=True)
-class Probe:
+class QueryVectors:
     """A query as vectors. For moments there are several, each `offsets` hops after the first."""
 
     vectors: np.ndarray
@@ -38,37 +38,37 @@ def query_windows(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, last, min(MAX_QUERY_WINDOWS, 1 + round(last / HOPS))).round()).astype(int)
 
 
-def _placements(layer: Layer, probe: Probe, depth: int, motion: float | None) -> list[Hit]:
+def _placements(subindex: SubIndex, query: QueryVectors, depth: int, motion: float | None) -> list[Hit]:
     """Each window that is found says where the whole query would lie. Those places are scored, best first."""
-    scores, rows = layer.search(probe.vectors, depth, motion)
-    found, starts = rows >= 0, layer.starts
+    scores, rows = subindex.search(query.vectors, depth, motion)
+    found, starts = rows >= 0, subindex.starts
     videos = np.searchsorted(starts, rows, side="right") - 1
-    latest = np.maximum(starts[videos], starts[videos + 1] - 1 - probe.offsets[-1])
+    latest = np.maximum(starts[videos], starts[videos + 1] - 1 - query.offsets[-1])
     firsts, places = np.unique(
-        np.clip(rows - probe.offsets[:, None], starts[videos], latest)[found], return_index=True
+        np.clip(rows - query.offsets[:, None], starts[videos], latest)[found], return_index=True
     )
     videos, scores = videos[found][places], scores[found][places]
-    if len(probe.offsets) > 1:
+    if len(query.offsets) > 1:
         kept = np.argsort(-scores)[: 2 * depth]
         firsts, videos, scores = firsts[kept], videos[kept], np.zeros(len(kept))
-        for offset, vector in zip(probe.offsets, probe.vectors * layer.scales(motion), strict=True):
-            scores += layer.store.vectors(np.minimum(firsts + offset, starts[videos + 1] - 1)) @ vector
-        scores /= len(probe.offsets)
-    table, hits = layer.table, []
+        for offset, vector in zip(query.offsets, query.vectors * subindex.scales(motion), strict=True):
+            scores += subindex.store.vectors(np.minimum(firsts + offset, starts[videos + 1] - 1)) @ vector
+        scores /= len(query.offsets)
+    contents, hits = subindex.contents, []
     for place in np.argsort(-scores, kind="stable"):
         start, duration = (
-            float(firsts[place] - starts[videos[place]]) * table.window / HOPS,
-            table.durations[videos[place]],
+            float(firsts[place] - starts[videos[place]]) * contents.window / HOPS,
+            contents.durations[videos[place]],
         )
-        end = min(duration, start + max(table.window, probe.seconds))
-        hits.append(Hit(table.videos[videos[place]], float(scores[place]), round(start, 3), round(end, 3)))
+        end = min(duration, start + max(contents.window, query.seconds))
+        hits.append(Hit(contents.videos[videos[place]], float(scores[place]), round(start, 3), round(end, 3)))
     return hits
 
 
-def _merged(candidates: list[Hit], probe: Probe) -> list[Hit]:
+def _merged(candidates: list[Hit], query: QueryVectors) -> list[Hit]:
     """Of hits that overlap, the best stands for all. A still's hit grows to the length of its scene."""
     # For each video (start, end, score), apart from each other and in order.
-    taken = {probe.own[0]: [(probe.own[1], probe.own[2], math.inf)]} if probe.own else {}
+    taken = {query.own[0]: [(query.own[1], query.own[2], math.inf)]} if query.own else {}
     for hit in candidates:
         start, end, spans = hit.start or 0.0, hit.end or 0.0, taken.setdefault(hit.video, [])
         slack = min(1e-3, end - start - 1e-3)  # spans that touch do not overlap, unless they have no length
@@ -77,7 +77,7 @@ def _merged(candidates: list[Hit], probe: Probe) -> list[Hit]:
         )
         if not spans[met]:
             spans.insert(met.start, (start, end, hit.score))
-        elif not probe.seconds and hit.score >= _NEARLY_AS_GOOD * (
+        elif not query.seconds and hit.score >= _NEARLY_AS_GOOD * (
             best := max(span[2] for span in spans[met])
         ):
             spans[met] = [(min(start, spans[met][0][0]), max(end, spans[met][-1][1]), best)]
@@ -90,10 +90,10 @@ def _merged(candidates: list[Hit], probe: Probe) -> list[Hit]:
     return sorted(hits, key=lambda hit: -hit.score)
 
 
-def find_moments(layer: Layer, probe: Probe, k: int, motion: float | None) -> list[Hit]:
+def find_moments(subindex: SubIndex, query: QueryVectors, k: int, motion: float | None) -> list[Hit]:
     depth = 2 * HOPS * (k + 1)
-    while len(hits := _merged(_placements(layer, probe, depth, motion), probe)) < k and depth < len(
-        layer.store
+    while len(hits := _merged(_placements(subindex, query, depth, motion), query)) < k and depth < len(
+        subindex.store
     ):
         depth *= 4
     return hits[:k]

@@ -14,7 +14,7 @@ import safetensors.numpy
 from tssl._core.artefact import file_crc, read_json, write_json
 from tssl._core.errors import TsslError
 from tssl.features.fusion import Fusion, Mix
-from tssl.features.readout import READOUT_CLIPS, Blocks, token_blocks
+from tssl.features.readout import READOUT_CLIPS, Components, token_components
 from tssl.search.store import VectorStore
 from tssl.search.windows import window_counts
 
@@ -26,16 +26,16 @@ _WINDOW_CLIPS, _ROWS_AT_ONCE, _TUNING_QUERIES = 2, 256, 200
 _CHECKED_BYTES = 2**28  # a larger file is checked by `tssl index`, and not at every query
 
 
-def row_blocks(
+def row_components(
     rows: Iterable[tuple[np.ndarray, np.ndarray]], head: Head | None, window: float
-) -> Iterator[Blocks]:
+) -> Iterator[Components]:
     rows = iter(rows)
     while some := list(islice(rows, _ROWS_AT_ONCE if window else _ROWS_AT_ONCE // 4)):
-        yield token_blocks(some, head, _WINDOW_CLIPS if window else READOUT_CLIPS)
+        yield token_components(some, head, _WINDOW_CLIPS if window else READOUT_CLIPS)
 
 
 @dataclass
-class Table:
+class Contents:
     """What a layer holds, in the order of its rows."""
 
     key: str  # a fingerprint of all that decides a vector, apart from the video
@@ -52,15 +52,15 @@ class Table:
 
 
 @dataclass
-class Layer:
-    table: Table
+class SubIndex:
+    contents: Contents
     fusion: Fusion
     store: VectorStore
 
     @classmethod
     def fit(
-        cls, sample: Blocks, mixes: dict[str, Mix], key: str, window: float, rows: int, exact: bool
-    ) -> Layer:
+        cls, sample: Components, mixes: dict[str, Mix], key: str, window: float, rows: int, exact: bool
+    ) -> SubIndex:
         """An empty layer. Appearance and motion both get some weight, so a query can ask for either."""
         fused = Fusion.fit(sample, mixes["fused"]).weights
         motion = 1 - fused["static"] / sum(fused.values())
@@ -69,19 +69,22 @@ class Layer:
         fusion = Fusion.fit(sample, Mix(weights))
         vectors = fusion.weighted(sample)
         store = VectorStore.over(vectors[:0]) if exact else VectorStore.trained(vectors, rows)
-        return cls(Table(key, window, weights, motion, rows), fusion, store)
+        return cls(Contents(key, window, weights, motion, rows), fusion, store)
 
     @classmethod
-    def read(cls, folder: Path, to_change: bool = False) -> Layer:
+    def read(cls, folder: Path, to_change: bool = False) -> SubIndex:
         """Unless it is to change, the vectors are mapped, so that one query does not first copy them all."""
         try:
-            table, files = Table(**read_json(folder / _TABLE)), [folder / _VECTORS, folder / _STATISTICS]
+            contents, files = (
+                Contents(**read_json(folder / _TABLE)),
+                [folder / _VECTORS, folder / _STATISTICS],
+            )
             checks = to_change or files[0].stat().st_size < _CHECKED_BYTES
-            if checks and list(map(file_crc, files)) != table.crc32:
+            if checks and list(map(file_crc, files)) != contents.crc32:
                 raise OSError
             index = faiss.read_index(str(files[0]), 0 if to_change else faiss.IO_FLAG_MMAP_IFC)
             return cls(
-                table, Fusion(table.weights, safetensors.numpy.load_file(files[1])), VectorStore(index)
+                contents, Fusion(contents.weights, safetensors.numpy.load_file(files[1])), VectorStore(index)
             )
         except RuntimeError, OSError, TypeError, safetensors.SafetensorError:
             raise TsslError(f"{folder} is missing or damaged; run `tssl index` again") from None
@@ -90,35 +93,35 @@ class Layer:
         with (folder / _VECTORS).open("wb") as file:  # through Python, so that a full disk is an OSError
             faiss.write_index(self.store.index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
         (folder / _STATISTICS).write_bytes(safetensors.numpy.save(self.fusion.statistics))
-        self.table.crc32 = [file_crc(folder / name) for name in (_VECTORS, _STATISTICS)]
-        write_json(folder / _TABLE, vars(self.table), indent=None)
+        self.contents.crc32 = [file_crc(folder / name) for name in (_VECTORS, _STATISTICS)]
+        write_json(folder / _TABLE, vars(self.contents), indent=None)
 
     @cached_property
     def places(self) -> dict[str, int]:
-        return {video: place for place, video in enumerate(self.table.videos)}
+        return {video: place for place, video in enumerate(self.contents.videos)}
 
     @cached_property
     def starts(self) -> np.ndarray:
         """[video + 1]: each video's first row, then the number of rows."""
-        return np.cumsum([0, *window_counts(np.array(self.table.durations), self.table.window)])
+        return np.cumsum([0, *window_counts(np.array(self.contents.durations), self.contents.window)])
 
     def scales(self, motion: float | None) -> np.ndarray:
         """What a query is multiplied by, for a score with this share of motion."""
-        motion, static = self.table.motion if motion is None else motion, self.table.weights["static"]
+        motion, static = self.contents.motion if motion is None else motion, self.contents.weights["static"]
         scales = np.full(self.store.index.d, motion / (1 - static), np.float32)
         scales[: self.fusion.statistics["static"].shape[1]] = (1 - motion) / static
         return scales
 
     def search(self, vectors: np.ndarray, k: int, motion: float | None) -> tuple[np.ndarray, np.ndarray]:
-        return self.store.search(vectors * self.scales(motion), k, self.table.probes[motion is not None])
+        return self.store.search(vectors * self.scales(motion), k, self.contents.probes[motion is not None])
 
     def tune(self, recall: float) -> None:
         """Unless the layer is exact, or has hardly changed since it was tuned."""
-        rows, (before, reached) = len(self.store), self.table.tuned
+        rows, (before, reached) = len(self.store), self.contents.tuned
         if self.store.lists and rows > 1 and (recall != reached or abs(rows - before) > 0.1 * before):
             own = np.random.default_rng(0).permutation(rows)[:_TUNING_QUERIES]
             queries = np.stack([self.scales(motion) for motion in (None, 0, 1)])[
                 :, None
             ] * self.store.vectors(own)
             probes = self.store.tuned_probes(queries, own, recall)
-            self.table.probes, self.table.tuned = [probes[0], max(probes)], [rows, recall]
+            self.contents.probes, self.contents.tuned = [probes[0], max(probes)], [rows, recall]

@@ -46,7 +46,7 @@ class _Plan(NamedTuple):
 def derive(settings: TemporalSettings, cache: FeatureCache, video_ids: Sequence[str]) -> TemporalSettings:
     """Fill in what `settings` leaves to the cache, from these videos' frame rate and lengths."""
     rate = settings.rate or cache.rate(video_ids)
-    return derive_for(settings, rate, cache.timeline(rate).lengths[cache.positions(video_ids)])
+    return derive_for(settings, rate, cache.clock(rate).lengths[cache.positions(video_ids)])
 
 
 def default_window(fps: float) -> int:
@@ -86,8 +86,8 @@ class ClipBatches:
         self.settings = settings = settings if derived else derive(settings, cache, video_ids)
         assert settings.stride and settings.skips and settings.window  # noqa: PT018
         self.stride, self.skips, self.window = settings.stride, settings.skips, settings.window
-        videos, self.timeline = cache.positions(video_ids), cache.timeline(settings.rate)
-        lengths = self.timeline.lengths
+        videos, self.clock = cache.positions(video_ids), cache.clock(settings.rate)
+        lengths = self.clock.lengths
         needs = {
             "ofl": samplers.ofl_min_length(settings.min_distance),
             "tsp": samplers.tsp_min_length(self.skips),
@@ -96,7 +96,7 @@ class ClipBatches:
         # The videos that are long enough for each task.
         self.videos = {task: videos[lengths[videos] >= needs[task]] for task in tasks}
         if "tsp" in tasks:
-            self.videos["tsp"] = self.videos["tsp"][self.timeline.steady[self.videos["tsp"]]]
+            self.videos["tsp"] = self.videos["tsp"][self.clock.steady[self.videos["tsp"]]]
         # In a collection smaller than a batch, long videos give a pair from each of several stretches.
         paired = self.videos.get("pair", videos[:0])
         most = -(-settings.batch // max(1, len(paired)))
@@ -117,7 +117,7 @@ class ClipBatches:
         views = self.cache.augmented_views(rng, size)
         return (
             videos,
-            self.timeline.lengths[videos],
+            self.clock.lengths[videos],
             views * (rng.random(size) >= self.settings.plain_share),
         )
 
@@ -142,7 +142,7 @@ class ClipBatches:
         picks = rng.choice(self._stretch_ends[-1], size, replace=False)
         rows = np.searchsorted(self._stretch_ends, picks, side="right")
         videos = self.videos["pair"][rows]
-        room = self.timeline.lengths[videos] // self._stretches[rows]
+        room = self.clock.lengths[videos] // self._stretches[rows]
         shortest = min(self.window, self.settings.span or self.window)
         spans = np.minimum(room, np.rint(shortest * (self.window / shortest) ** rng.random(size)).astype(int))
         starts = (self._stretch_ends[rows] - 1 - picks) * room + rng.integers(room - spans + 1)
@@ -162,7 +162,7 @@ class ClipBatches:
                         rng.permuted(plan.frames, axis=1) if self.settings.shuffle_frames else plan.frames
                     )
                     owners.append(task)
-                    plans.append(plan._replace(frames=self.timeline.frames(plan.videos, frames)))
+                    plans.append(plan._replace(frames=self.clock.frames(plan.videos, frames)))
         made: dict[str, list[Clips]] = {"ofl": [], "tsp": [], "pair": []}
         for task, clips in zip(owners, self._read(plans) if plans else (), strict=True):
             made[task].append(clips)

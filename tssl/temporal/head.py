@@ -110,12 +110,12 @@ class Head:
         return np.array([cache.digest(video) in seen for video in video_ids], bool)
 
     @torch.no_grad()
-    def embed_clips(self, block: str, clips: np.ndarray) -> np.ndarray:
+    def embed_clips(self, component: str, clips: np.ndarray) -> np.ndarray:
         """[clip, 8, dim] tokens to a block of [clip, width], in fp32 so that any machine gives the same."""
         tokens = torch.from_numpy(clips).to(next(self.model.parameters()).device).float()
-        return self.model.read_out(tokens, block).cpu().numpy()
+        return self.model.read_out(tokens, component).cpu().numpy()
 
-    def block_shares(self) -> dict[str, float]:
+    def component_shares(self) -> dict[str, float]:
         """What the temporal feature is made of. A part that no loss trained is left out."""
         settings, own_loss = self.settings, self.manifest["loss"] is not None
         if not settings.change_width or not settings.contrast:

@@ -149,13 +149,13 @@ class TemporalModel(nn.Module):
         return F.batch_norm(self.read_out(tokens, "change").float(), None, None, training=True)
 
     @property
-    def blocks(self) -> tuple[str, ...]:
+    def components(self) -> tuple[str, ...]:
         """Those of the temporal feature."""
         return ("order",) if self.change is None else ("order", "change")
 
-    def read_out(self, tokens: Tensor, block: str) -> Tensor:
+    def read_out(self, tokens: Tensor, component: str) -> Tensor:
         """[clip, the block's width]."""
-        if block == "change" and self.change is not None:
+        if component == "change" and self.change is not None:
             return self._through(self.change, self.prepare(tokens))
         return pool(self(tokens), self.settings.pooling)
 

@@ -71,23 +71,23 @@ def pretext_scores(
     rng, skips = np.random.default_rng(0), model.settings.skips or ()
     everyone, device = cache.positions(video_ids), next(model.parameters()).device
 
-    timeline = cache.timeline(model.settings.rate)
+    clock = cache.clock(model.settings.rate)
 
     def draw(pool: np.ndarray, min_length: int) -> np.ndarray:
-        pool = pool[timeline.lengths[pool] >= min_length]
+        pool = pool[clock.lengths[pool] >= min_length]
         return np.resize(rng.permutation(pool), clips if len(pool) else 0)
 
     def predict(videos: np.ndarray, frames: np.ndarray, read: Callable[[Tensor], Tensor]) -> np.ndarray:
-        frames = timeline.frames(videos, frames)
+        frames = clock.frames(videos, frames)
         tokens = cache.gather(videos[:, None], frames, cache.augmented_views(rng, len(videos))[:, None])
         shares = torch.from_numpy(tokens).split(_CLIPS_AT_ONCE)
         return torch.cat([read(model(share.to(device).float())) for share in shares]).float().cpu().numpy()
 
     scores: dict[str, float | None] = dict.fromkeys(PRETEXT_SCORES)
     if len(videos := draw(everyone, samplers.MIN_OFL_LENGTH)):
-        frames, replaced = samplers.ofl_clips(rng, timeline.lengths[videos])
+        frames, replaced = samplers.ofl_clips(rng, clock.lengths[videos])
         scores |= ofl_scores(predict(videos, frames, model.ofl_logits), replaced)
-    if len(videos := draw(everyone[timeline.steady[everyone]], samplers.tsp_min_length(skips))):
-        frames, classes = samplers.tsp_clips(rng, timeline.lengths[videos], skips)
+    if len(videos := draw(everyone[clock.steady[everyone]], samplers.tsp_min_length(skips))):
+        frames, classes = samplers.tsp_clips(rng, clock.lengths[videos], skips)
         scores |= tsp_scores(predict(videos, frames, model.tsp_logits), classes)
     return scores

@@ -4,13 +4,13 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tssl._core.errors import SettingError, check_choice, check_range
-from tssl._core.optimisation import Optimisation
+from tssl._core.optimisation import OptimiserSettings
 from tssl._core.settings import convert_fields
 from tssl.temporal.samplers import MAX_OUTLIERS
 
 
 @dataclass(frozen=True)
-class TemporalSettings(Optimisation):
+class TemporalSettings(OptimiserSettings):
     """The defaults are the default preset. None means: derived from the cache."""
 
     # The head

@@ -23,7 +23,7 @@ from tssl.temporal.model import TemporalModel
 from tssl.temporal.samplers import CLIP_FRAMES
 from tssl.temporal.settings import temporal_settings
 from tssl.train.collection import Collection
-from tssl.train.loader import Draw, Loader
+from tssl.train.loader import BatchPlan, Loader
 from tssl.train.loop import autocast, seeded
 from tssl.train.settings import FinetuneSettings, tuning_settings
 from tssl.train.trainable import TrainableEncoder
@@ -51,11 +51,13 @@ class ClipClassifier(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = TrainableEncoder(encoder, settings, device, crops)
-        self.frames, self.blocks = (CLIP_FRAMES, head.blocks) if head else (encoder.frames, ())
+        self.frames, self.components = (CLIP_FRAMES, head.components) if head else (encoder.frames, ())
         width, probe = encoder.info.dim, torch.zeros(2, CLIP_FRAMES, encoder.info.dim)
         if head:
             with torch.no_grad():
-                width += sum(head.cpu().eval().read_out(probe, block).shape[1] for block in head.blocks)
+                width += sum(
+                    head.cpu().eval().read_out(probe, component).shape[1] for component in head.components
+                )
         linear = nn.Linear(width, classes)
         nn.init.zeros_(linear.weight)  # so that no random gradient reaches the pretrained weights
         classify = nn.Sequential(nn.BatchNorm1d(width, affine=False), nn.Dropout(settings.dropout), linear)
@@ -64,8 +66,15 @@ class ClipClassifier(nn.Module):
     def forward(self, own: Tensor, videos: int) -> Tensor:
         """[video, clip, class] logits, from this rank's `encoder.frozen_part`."""
         clips = self.encoder(own, videos).flatten(0, 1)
-        blocks = [clips.mean(1), *(self.top.head.read_out(clips, block) for block in self.blocks)]
-        return self.top.classify(torch.cat([b.float() for b in blocks], 1)).float().unflatten(0, (videos, -1))
+        components = [
+            clips.mean(1),
+            *(self.top.head.read_out(clips, component) for component in self.components),
+        ]
+        return (
+            self.top.classify(torch.cat([b.float() for b in components], 1))
+            .float()
+            .unflatten(0, (videos, -1))
+        )
 
 
 @dataclass(frozen=True)
@@ -119,24 +128,24 @@ class Classifier:
         model, size = self.model.eval(), _VIDEOS_AT_ONCE * ranks.count()
         found: dict[str, np.ndarray] = {}
 
-        def draws() -> Iterator[Draw]:
+        def plans() -> Iterator[BatchPlan]:
             for start in range(0, len(videos), size):
                 some = videos[start : start + size]
                 clips = self.settings.test_clips, model.frames
                 frames = [readout_frames(length, self.window, *clips) for length in collection.lengths[some]]
-                yield Draw(f"test/{start}", some, np.stack(frames))
+                yield BatchPlan(f"test/{start}", some, np.stack(frames))
 
-        planned, device = list(draws()), model.encoder.device
+        planned, device = list(plans()), model.encoder.device
         progress.start("Classifying", "videos", len(videos))
         try:
             with Loader(collection, self._crops, device) as loader, autocast(device, self.settings):
                 for wanted, following in zip(planned, [*planned[1:], None], strict=False):
-                    crops, draw = loader.crops(wanted, following)
-                    logits = model(model.encoder.frozen_part(crops.flatten(1, 2)), len(draw.videos))
+                    crops, plan = loader.crops(wanted, following)
+                    logits = model(model.encoder.frozen_part(crops.flatten(1, 2)), len(plan.videos))
                     mean = (
                         (logits.sigmoid() if self.multi_label else logits.softmax(-1)).mean(1).cpu().numpy()
                     )
-                    found |= {collection.sources[v].id: row for v, row in zip(draw.videos, mean, strict=True)}
+                    found |= {collection.sources[v].id: row for v, row in zip(plan.videos, mean, strict=True)}
                     progress.update(len(found), len(videos))
         finally:
             progress.finish()

@@ -22,17 +22,17 @@ from tssl.video import render
 from tssl.video.clock import TOLERANCE
 from tssl.video.isolation import isolated, isolated_call
 from tssl.video.reader import as_video_error
-from tssl.video.seeking import Survey, survey
+from tssl.video.seeking import VideoMetadata, read_metadata
 from tssl.video.sources import Source
 
-SURVEYS = "videos.json"
+METADATA = "videos.json"
 
 
 @dataclass
 class Collection:
     spec: CacheSpec  # frames are numbered and shrunk as in a cache of these settings
     sources: list[Source]
-    surveys: list[Survey]
+    metadata: list[VideoMetadata]
     progress: Progress
     skipped: dict[str, str] = field(default_factory=dict)  # video id to cause
     unit: str = "videos"  # or "images", which are videos of one frame
@@ -48,21 +48,23 @@ class Collection:
         unit: str = "videos",
     ) -> Collection:
         """Decode each video once, and leave out those that fail. `folder` remembers them for a rerun."""
-        stored = read_json(folder / SURVEYS) if folder and (folder / SURVEYS).exists() else {}
+        stored = read_json(folder / METADATA) if folder and (folder / METADATA).exists() else {}
 
-        def look(source: Source) -> tuple[str, Survey | str]:
+        def look(source: Source) -> tuple[str, VideoMetadata | str]:
             try:
                 with as_video_error(source.path):
                     if (known := stored.get(source.id, {})) and known["stamp"] == source.stamp():
-                        return source.id, Survey(**known)
-                    return source.id, replace(isolated_call(survey, source.path), digest=source.digest())
+                        return source.id, VideoMetadata(**known)
+                    return source.id, replace(
+                        isolated_call(read_metadata, source.path), digest=source.digest()
+                    )
             except VideoError as error:
                 return source.id, error.cause
 
-        def remember(found: dict[str, Survey | str]) -> None:
+        def remember(found: dict[str, VideoMetadata | str]) -> None:
             if folder and not ranks.rank():
                 sound = {video: vars(known) for video, known in found.items() if not isinstance(known, str)}
-                write_json(folder / SURVEYS, stored | sound, indent=None)
+                write_json(folder / METADATA, stored | sound, indent=None)
 
         own, mine, timer = sources[ranks.rank() :: ranks.count()], {}, SaveTimer(PART_SECONDS)
         progress.start("Checking", unit, len(own))
@@ -84,7 +86,7 @@ class Collection:
                 made.skip(source, result)
             else:
                 made.sources.append(source)
-                made.surveys.append(result)
+                made.metadata.append(result)
         remember(found)
         return made
 
@@ -94,13 +96,13 @@ class Collection:
             self.progress.note(f"Skipped {source.path}: {cause}")
 
     @cached_property
-    def places(self) -> dict[str, int]:
+    def indices(self) -> dict[str, int]:
         return {source.id: place for place, source in enumerate(self.sources)}
 
     @cached_property
     def _rates(self) -> tuple[np.ndarray, np.ndarray]:
         """[video] frames per second: decoded, and kept by the settings."""
-        settings, rates = self.spec.settings, np.array([known.fps for known in self.surveys])
+        settings, rates = self.spec.settings, np.array([known.fps for known in self.metadata])
         return rates, np.minimum(rates, settings.fps) if settings.fps else rates / settings.frame_step
 
     @cached_property
@@ -109,7 +111,7 @@ class Collection:
 
     @cached_property
     def _steps(self) -> np.ndarray:
-        """[video] decoded frames for each one that is kept. As in a `Timeline`, fast videos are thinned."""
+        """[video] decoded frames for each one that is kept. As in a `Clock`, fast videos are thinned."""
         decoded, kept = self._rates
         return (decoded / np.where(kept > TOLERANCE * self.fps, self.fps, kept)).round(9)
 
@@ -121,22 +123,22 @@ class Collection:
     @cached_property
     def lengths(self) -> np.ndarray:
         """[video] kept frames."""
-        return ((np.array([known.frames for known in self.surveys]) - 1) // self._steps + 1).astype(np.int64)
+        return ((np.array([known.frames for known in self.metadata]) - 1) // self._steps + 1).astype(np.int64)
 
     def frames(self, video: int, frames: np.ndarray) -> Tensor:
         """Kept frames of any shape to [..., height, width, 3] uint8. Each is decoded once."""
-        numbers, places = np.unique(
+        numbers, indices = np.unique(
             np.ceil(frames * self._steps[video] - 1e-3).astype(int), return_inverse=True
         )
         pixels = list(
             isolated(
                 shrunk_frames_at,
                 self.sources[video].path,
-                self.surveys[video],
+                self.metadata[video],
                 numbers.tolist(),
                 self.spec.encoder,
             )
         )
         if len({frame.shape for frame in pixels}) > 1:  # a seek has passed a change of size
             pixels = [render.resized(frame, *pixels[0].shape[:2]) for frame in pixels]
-        return torch.from_numpy(np.stack(pixels)[places])
+        return torch.from_numpy(np.stack(pixels)[indices])

@@ -20,10 +20,10 @@ from tssl.temporal import samplers
 from tssl.temporal.head import Head, write_weights
 from tssl.train.classifier import WEIGHTS, Classifier, ClipClassifier
 from tssl.train.collection import Collection
-from tssl.train.loader import Draw, Loader, augmenter
+from tssl.train.loader import BatchPlan, Loader, augmenter
 from tssl.train.loop import CHECKPOINT, Schedule, seeded, train
 from tssl.train.origin import starting_model, starting_point
-from tssl.train.pixels import PixelTask
+from tssl.train.pixels import PixelObjective
 from tssl.train.run import begin, status_of
 from tssl.train.start import data_fingerprint, divide, sources_of
 from tssl.train.trainable import write_encoder
@@ -40,18 +40,18 @@ class Finetuned:
     skipped: dict[str, str]  # video id to cause
 
 
-class LabelTask(PixelTask):
+class LabelObjective(PixelObjective):
     def __init__(self, truth: np.ndarray, multi_label: bool, *arguments: Any) -> None:
         """`truth`: [video of the collection, class] bool."""
         self.truth, self.multi_label = truth, multi_label
         super().__init__(*arguments)
 
-    def draw(self, key: str, videos: np.ndarray, rng: np.random.Generator) -> Draw:
+    def plan(self, key: str, videos: np.ndarray, rng: np.random.Generator) -> BatchPlan:
         clips = samplers.window_clips(rng, self.lengths[videos], self.window, self.model.frames)
-        return Draw(key, videos, clips[:, None])
+        return BatchPlan(key, videos, clips[:, None])
 
-    def terms(self, inputs: Tensor, draw: Draw) -> dict[str, Any]:
-        logits, truth = self.model(inputs, len(draw.videos))[:, 0], self.truth[draw.videos]
+    def terms(self, inputs: Tensor, plan: BatchPlan) -> dict[str, Any]:
+        logits, truth = self.model(inputs, len(plan.videos))[:, 0], self.truth[plan.videos]
         target = torch.from_numpy(truth).to(logits)
         if self.multi_label:
             loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / len(target)
@@ -69,12 +69,12 @@ def _scores(chances: np.ndarray, truth: np.ndarray, multi_label: bool) -> dict[s
 
 
 def _splits(rows: list[Row], table: PathLike) -> dict[str, list[Row]]:
-    splits = {name: [row for row in rows if row.split == name] for name in ("train", "val", "test")}
-    if len(splits["train"]) < 2:
+    split_rows = {name: [row for row in rows if row.split == name] for name in ("train", "val", "test")}
+    if len(split_rows["train"]) < 2:
         raise TsslError(
             f"{table} needs a `split` column with 2 train rows or more whose videos decode; add them"
         )
-    return splits
+    return split_rows
 
 
 def finetune(
@@ -120,26 +120,27 @@ def finetune(
         begin(out, "classifier", stored | {"weights": None}, status)
     collection = Collection.of(sources_of(rows, sources), start.spec, out, progress)
     collection.rate = pretrained.settings.rate if pretrained else None
-    truth = truth[[row.video in collection.places for row in rows]]
-    splits = _splits([row for row in rows if row.video in collection.places], dataset)
-    places = {
-        name: np.array([collection.places[row.video] for row in part], int) for name, part in splits.items()
+    truth = truth[[row.video in collection.indices for row in rows]]
+    split_rows = _splits([row for row in rows if row.video in collection.indices], dataset)
+    indices = {
+        name: np.array([collection.indices[row.video] for row in part], int)
+        for name, part in split_rows.items()
     }
     if status != "finished":
         # Val rows may choose the weights only if they are not the rows that are scored.
-        validates = len(places["val"]) > 1 and len(places["test"]) > 0
-        sides = divide(splits["train"], collection, 0 if validates else settings.holdout)
-        sides |= {"unseen": places["val"]} if validates else {}
+        validates = len(indices["val"]) > 1 and len(indices["test"]) > 0
+        splits = divide(split_rows["train"], collection, 0 if validates else settings.holdout)
+        splits |= {"unseen": indices["val"]} if validates else {}
         with seeded(settings.seed):
             temporal, described = starting_model(
-                start, pretrained, preset, settings, collection, sides["train"]
+                start, pretrained, preset, settings, collection, splits["train"]
             )
-            crops = settings.total_steps(len(sides["train"])) * settings.batch * samplers.CLIP_FRAMES
+            crops = settings.total_steps(len(splits["train"])) * settings.batch * samplers.CLIP_FRAMES
             model = ClipClassifier(start.encoder, temporal, len(labels), settings, where, crops)
         window = (described["head"] or described["clips"])["window"]
         crop = augmenter(start.spec.encoder.image_size, Augmentation(frame_crop=False), settings.flip)
         with Loader(collection, crop, where) as loader:
-            task = LabelTask(truth, multi_label, model, loader, sides, settings, window)
+            task = LabelObjective(truth, multi_label, model, loader, splits, settings, window)
             schedule = Schedule.of(settings, task.epoch_clips, encoder_rate=settings.encoder_rate)
             _, kept = train(task, schedule, out, where, progress, tensorboard)
 
@@ -155,8 +156,8 @@ def finetune(
 
         ranks.on_first(finish)
 
-    split = "test" if len(places["test"]) else "val"
-    chances = Classifier.load(out, str(where)).chances(collection, places[split], progress)
+    split = "test" if len(indices["test"]) else "val"
+    chances = Classifier.load(out, str(where)).chances(collection, indices[split], progress)
     scores = {
         "split": split,
         "videos": len(chances),
@@ -164,7 +165,7 @@ def finetune(
         "crops": settings.test_crops,
     }
     if chances:
-        scored = truth[[collection.places[video] for video in chances]]
+        scored = truth[[collection.indices[video] for video in chances]]
         scores |= _scores(np.stack(list(chances.values())), scored, multi_label)
     scores["skipped"] = collection.skipped
     ranks.on_first(lambda: write_json(out / SCORES, scores))

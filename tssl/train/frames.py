@@ -23,7 +23,7 @@ from tssl.temporal.objective import PRETEXT_SCORES
 from tssl.train.collection import Collection
 from tssl.train.loader import Loader, augmenter
 from tssl.train.loop import CHECKPOINT, Schedule, seeded, train
-from tssl.train.pixels import FrameTask, JointTask, projection_head
+from tssl.train.pixels import FrameObjective, JointObjective, projection_head
 from tssl.train.run import begin, status_of
 from tssl.train.settings import FrameSettings, JointSettings, tuning_settings
 from tssl.train.start import (
@@ -53,10 +53,10 @@ class TrainedEncoder:
 
 
 @contextmanager
-def make_task(
-    start: Start, collection: Collection, sides: dict[str, np.ndarray], settings: Any, device: torch.device
-) -> Iterator[FrameTask]:
-    info, lengths = start.spec.encoder, collection.lengths[sides["train"]]
+def make_objective(
+    start: Start, collection: Collection, splits: dict[str, np.ndarray], settings: Any, device: torch.device
+) -> Iterator[FrameObjective]:
+    info, lengths = start.spec.encoder, collection.lengths[splits["train"]]
     window, joint = settings.window or default_window(collection.fps), isinstance(settings, JointSettings)
     crops = settings.total_steps(samplers.epoch_clips(lengths, window)) * settings.batch * 2 * settings.frames
     model = nn.ModuleDict({"encoder": TrainableEncoder(start.encoder, settings, device, crops)})
@@ -65,21 +65,23 @@ def make_task(
         if joint:
             model["head"] = TemporalModel(info.dim, derive_for(settings.for_head(), collection.fps, lengths))
     with Loader(collection, augmenter(info.image_size, start.spec.settings.augmentation), device) as loader:
-        yield (JointTask if joint else FrameTask)(model.to(device), loader, sides, settings, window)
+        yield (JointObjective if joint else FrameObjective)(
+            model.to(device), loader, splits, settings, window
+        )
 
 
 def _write_head(
-    out: Path, task: Any, start: Start, sides: dict[str, np.ndarray], stored: dict[str, Any]
+    out: Path, task: Any, start: Start, splits: dict[str, np.ndarray], stored: dict[str, Any]
 ) -> None:
-    head, kept, surveys = task.model.head, stored["kept"], task.loader.collection.surveys
+    head, kept, metadata = task.model.head, stored["kept"], task.loader.collection.metadata
     spec = replace(
         start.spec, encoder=replace(start.spec.encoder, name=str(out.absolute()), weights=stored["weights"])
     )
-    digests = (surveys[video].digest for video in sides["train"])
+    digests = (metadata[video].digest for video in splits["train"])
     manifest = head_manifest(task.settings.for_head(), head.settings, spec, stored["data"], digests)
     pretext = {
-        side: {"videos": len(videos)} | {name: kept[side].get(name) for name in PRETEXT_SCORES}
-        for side, videos in sides.items()
+        split: {"videos": len(videos)} | {name: kept[split].get(name) for name in PRETEXT_SCORES}
+        for split, videos in splits.items()
     }
     finished = {"weights": write_weights(out / WEIGHTS, head), "step": kept["step"], "pretext": pretext}
     write_manifest(out, "head", **manifest | finished)
@@ -115,12 +117,12 @@ def train_encoder(
     stored = about | {"encoder": start.spec.encoder.name, "asked": asdict(settings), "data": data}
     begin(out, "encoder", stored | {"weights": None}, status)
     collection = Collection.of(sources_of(rows, sources), start.spec, out, progress)
-    sides = divide(rows, collection, settings.holdout)
-    if settings.holdout and "unseen" not in sides:
+    splits = divide(rows, collection, settings.holdout)
+    if settings.holdout and "unseen" not in splits:
         progress.note("There are too few videos to hold any out, so training is watched on its own videos.")
-    if kind is JointSettings and collection.lengths[sides["train"]].max() < samplers.MIN_OFL_LENGTH:
+    if kind is JointSettings and collection.lengths[splits["train"]].max() < samplers.MIN_OFL_LENGTH:
         raise TsslError(f"no video has the {samplers.MIN_OFL_LENGTH} frames of an OFL clip; keep more frames")
-    with make_task(start, collection, sides, settings, where) as task:
+    with make_objective(start, collection, splits, settings, where) as task:
         schedule = Schedule.of(
             settings,
             task.epoch_clips,
@@ -138,7 +140,7 @@ def train_encoder(
     def finish() -> None:
         stored["weights"] = write_encoder(out, start.encoder)
         if kind is JointSettings:
-            _write_head(out, task, start, sides, stored)
+            _write_head(out, task, start, splits, stored)
         write_manifest(out, "encoder", **stored)
         (out / CHECKPOINT).unlink(missing_ok=True)
 

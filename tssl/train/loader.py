@@ -23,7 +23,7 @@ type Cropper = Callable[[Tensor, str], Tensor]
 
 
 @dataclass(frozen=True)
-class Draw:
+class BatchPlan:
     """What a batch is made of. It depends on the seed and the batch's number alone."""
 
     key: str
@@ -31,8 +31,8 @@ class Draw:
     frames: np.ndarray  # [video, clip, frame]; each clip is augmented on its own
     targets: dict[str, np.ndarray] = field(default_factory=dict)  # each [video, ...]
 
-    def rows(self, kept: np.ndarray) -> Draw:
-        return Draw(
+    def rows(self, kept: np.ndarray) -> BatchPlan:
+        return BatchPlan(
             self.key, self.videos[kept], self.frames[kept], {k: v[kept] for k, v in self.targets.items()}
         )
 
@@ -86,35 +86,35 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def _video(self, draw: Draw, row: int) -> Tensor:
-        clips = self.collection.frames(draw.videos[row], draw.frames[row])
-        return torch.stack([self.crop(clip, f"{draw.key}/{row}/{n}") for n, clip in enumerate(clips)])
+    def _video(self, plan: BatchPlan, row: int) -> Tensor:
+        clips = self.collection.frames(plan.videos[row], plan.frames[row])
+        return torch.stack([self.crop(clip, f"{plan.key}/{row}/{n}") for n, clip in enumerate(clips)])
 
-    def begin(self, draw: Draw) -> None:
-        if draw.key not in self._pending:
-            rows = ranks.own_rows(len(draw.videos))
-            self._pending[draw.key] = [self._pool.submit(self._video, draw, row) for row in rows]
+    def begin(self, plan: BatchPlan) -> None:
+        if plan.key not in self._pending:
+            rows = ranks.own_rows(len(plan.videos))
+            self._pending[plan.key] = [self._pool.submit(self._video, plan, row) for row in rows]
 
-    def crops(self, draw: Draw, following: Draw | None = None) -> tuple[Tensor, Draw]:
+    def crops(self, plan: BatchPlan, following: BatchPlan | None = None) -> tuple[Tensor, BatchPlan]:
         """[own video, clip, frame, size, size, 3], and the draw without the videos that stopped decoding."""
         started = perf_counter()
-        self.begin(draw)
+        self.begin(plan)
         done: list[Tensor] = []
         failed: dict[int, str] = {}
-        for row, future in zip(ranks.own_rows(len(draw.videos)), self._pending.pop(draw.key), strict=True):
+        for row, future in zip(ranks.own_rows(len(plan.videos)), self._pending.pop(plan.key), strict=True):
             try:
                 done.append(future.result())
             except VideoError as error:
-                failed[draw.videos[row]] = error.cause
+                failed[plan.videos[row]] = error.cause
         if failed := {video: cause for share in ranks.collect(failed) for video, cause in share.items()}:
             for video, cause in failed.items():
                 self.collection.skip(self.collection.sources[video], cause)
-            draw = draw.rows(~np.isin(draw.videos, list(failed)))
-            if len(draw.videos) < 2:
+            plan = plan.rows(~np.isin(plan.videos, list(failed)))
+            if len(plan.videos) < 2:
                 path = self.collection.sources[min(failed)].path
                 raise TsslError(f"{path} and others can no longer be read; restore them, and run it again")
-            return self.crops(draw, following)
+            return self.crops(plan, following)
         if following is not None:
             self.begin(following)
         self.waited += perf_counter() - started
-        return torch.stack(done), draw
+        return torch.stack(done), plan

@@ -16,7 +16,7 @@ from tssl._core import ranks
 from tssl._core.artefact import SaveTimer, new_file, write_file
 from tssl._core.errors import TsslError
 from tssl._core.hardware import has_bf16
-from tssl._core.optimisation import Optimisation
+from tssl._core.optimisation import OptimiserSettings
 from tssl._core.progress import Progress
 
 CHECKPOINT = "checkpoint.pt"
@@ -25,7 +25,7 @@ CHECKPOINT_SECONDS = 50.0
 _PLATEAU_PATIENCE = 3  # validations without a new best, before the rate is halved
 
 
-class Task(Protocol):
+class Objective(Protocol):
     model: nn.Module
 
     def loss(self, batch: int) -> Tensor:
@@ -37,7 +37,7 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Schedule:
-    settings: Optimisation
+    settings: OptimiserSettings
     steps: int
     warmup: int
     measure_every: int
@@ -50,7 +50,7 @@ class Schedule:
     title: str = "Training"
 
     @classmethod
-    def of(cls, settings: Optimisation, epoch_clips: int, **options: Any) -> Schedule:
+    def of(cls, settings: OptimiserSettings, epoch_clips: int, **options: Any) -> Schedule:
         steps, epoch = settings.total_steps(epoch_clips), settings.epoch_steps(epoch_clips)
         every = max(25, epoch if settings.schedule == "plateau" else steps // 8)
         return cls(settings, steps, steps // 16, every, **options)  # the paper warms up for 5 epochs of 80
@@ -84,11 +84,11 @@ def _changing(model: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in model.state_dict().items() if name not in frozen}
 
 
-def _measure(task: Task, schedule: Schedule, state: _State) -> None:
-    task.model.eval()
+def _measure(objective: Objective, schedule: Schedule, state: _State) -> None:
+    objective.model.eval()
     with torch.no_grad():
-        figures = task.measure()
-    task.model.train()
+        figures = objective.measure()
+    objective.model.train()
     state.history.append({"step": state.step, "learning_rate": _learning_rate(schedule, state), **figures})
     judged = figures.get("unseen", figures["train"])
     if schedule.min_cosine is not None and state.step and not judged["cosine"] >= schedule.min_cosine:
@@ -106,19 +106,19 @@ def _measure(task: Task, schedule: Schedule, state: _State) -> None:
     if (better and allowed) or not chooses:
         state.kept = len(state.history) - 1
         if chooses or schedule.min_cosine is not None:
-            state.kept_weights = {k: v.to("cpu", copy=True) for k, v in _changing(task.model).items()}
+            state.kept_weights = {k: v.to("cpu", copy=True) for k, v in _changing(objective.model).items()}
 
 
-def autocast(device: torch.device, settings: Optimisation) -> torch.autocast:
+def autocast(device: torch.device, settings: OptimiserSettings) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=settings.mixed_precision and has_bf16(device))
 
 
-class _Objective(nn.Module):
+class _LossModule(nn.Module):
     """A task's loss as a forward pass, which is what DDP wraps."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, objective: Objective) -> None:
         super().__init__()
-        self.model, self.loss = task.model, task.loss
+        self.model, self.loss = objective.model, objective.loss
 
     def forward(self, batch: int) -> Tensor:
         return self.loss(batch)
@@ -127,10 +127,10 @@ class _Objective(nn.Module):
 class Stepper:
     """Takes steps with AdamW, which without decay is the paper's Adam. Biases and norms never decay."""
 
-    def __init__(self, task: Task, schedule: Schedule, device: torch.device) -> None:
+    def __init__(self, objective: Objective, schedule: Schedule, device: torch.device) -> None:
         self.settings, self.device, self.clip_norm = schedule.settings, device, schedule.clip_norm
         groups: dict[tuple[bool, bool], list[Tensor]] = {}
-        for name, parameter in task.model.to(device).train().named_parameters():
+        for name, parameter in objective.model.to(device).train().named_parameters():
             if parameter.requires_grad:
                 groups.setdefault((name.startswith("encoder."), parameter.ndim > 1), []).append(parameter)
         self.optimiser = torch.optim.AdamW(
@@ -144,7 +144,7 @@ class Stepper:
             ],
             fused=True,
         )
-        self.objective: Any = _Objective(task)
+        self.objective: Any = _LossModule(objective)
         if ranks.count() > 1:
             self.objective = DistributedDataParallel(self.objective, find_unused_parameters=True)
 
@@ -196,13 +196,18 @@ def _check_finite(total: Tensor, model: nn.Module, step: int, checkpoint: Path) 
 
 
 def train(
-    task: Task, schedule: Schedule, folder: Path, device: torch.device, progress: Progress, tensorboard: bool
+    objective: Objective,
+    schedule: Schedule,
+    folder: Path,
+    device: torch.device,
+    progress: Progress,
+    tensorboard: bool,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Train `task.model` in place, from the checkpoint in `folder` if there is one.
 
     Returns the first line of the metrics file, and the line of the weights that were kept.
     """
-    take_step, model, checkpoint = Stepper(task, schedule, device), task.model, folder / CHECKPOINT
+    take_step, model, checkpoint = Stepper(objective, schedule, device), objective.model, folder / CHECKPOINT
     state, writes = _State(0, []), ranks.rank() == 0
     if checkpoint.exists():
         state = _resume(checkpoint, model, take_step.optimiser)
@@ -210,13 +215,13 @@ def train(
     board = _board(folder, state.step and state.step + 1) if tensorboard and writes else None
 
     def record() -> None:
-        _measure(task, schedule, state)
+        _measure(objective, schedule, state)
         if writes:
             write_file(folder / METRICS, "".join(json.dumps(line) + "\n" for line in state.history).encode())
         if board:
-            for side in ("train", "unseen"):
-                for name, value in state.history[-1].get(side, {}).items():
-                    board.add_scalar(f"{name}/{side}", value, state.step)
+            for split in ("train", "unseen"):
+                for name, value in state.history[-1].get(split, {}).items():
+                    board.add_scalar(f"{name}/{split}", value, state.step)
 
     def save() -> None:
         saved = {

@@ -4,13 +4,13 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tssl._core.errors import SettingError, check_choice, check_range
-from tssl._core.optimisation import Optimisation
+from tssl._core.optimisation import OptimiserSettings
 from tssl._core.settings import convert_fields
 from tssl.temporal.settings import PRESETS, TemporalSettings
 
 
 @dataclass(frozen=True)
-class EncoderTraining(Optimisation):
+class EncoderTraining(OptimiserSettings):
     epochs: int = 5
     step_range: tuple[int, ...] = (100, 2000)
     batch: int = 16
@@ -99,7 +99,9 @@ class FinetuneSettings(EncoderTraining):
 
 
 # Appendix C.2. A batch of 128 videos is thousands of crops, which fit only with checkpointing.
-_PAPER: dict[str, Any] = {field.name: getattr(PRESETS["paper"], field.name) for field in fields(Optimisation)}
+_PAPER: dict[str, Any] = {
+    field.name: getattr(PRESETS["paper"], field.name) for field in fields(OptimiserSettings)
+}
 _PAPER |= {"blocks": None, "encoder_rate": 1.0, "checkpointing": True}
 _PAPER_FRAMES = _PAPER | {"frames": 8, "window": 32, "cross_weight": 1.0, "min_cosine": -1.0}
 _PAPER_PRESETS = {

@@ -11,7 +11,7 @@ import numpy as np
 
 from tssl._core.artefact import PathLike, fingerprint
 from tssl._core.errors import SettingError, TsslError, check_choice
-from tssl._core.optimisation import Optimisation
+from tssl._core.optimisation import OptimiserSettings
 from tssl._core.progress import Progress
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.datasets.folds import hold_out
@@ -75,7 +75,7 @@ def pretraining_videos(
     return sources, [Row(video) for video in ids] if dataset is None else train_rows(dataset, ids, progress)
 
 
-def enough_rows(rows: list[Row], settings: Optimisation) -> list[Row]:
+def enough_rows(rows: list[Row], settings: OptimiserSettings) -> list[Row]:
     """A seeded sample, if there are more videos than the run can draw: the rest need no decoding."""
     steps = settings.step_range[1] if settings.steps is None else settings.steps
     most = max(100, 2 * steps * settings.batch * settings.accumulate)
@@ -102,17 +102,17 @@ def data_fingerprint(rows: Sequence[Row], sources: Sequence[Source], labels: boo
 
 def divide(rows: list[Row], collection: Collection, share: float) -> dict[str, np.ndarray]:
     """The places of the "train" and "unseen" videos. Without a table, copies of a video stay together."""
-    places, surveys = collection.places, collection.surveys
+    indices, metadata = collection.indices, collection.metadata
     rows = [
-        replace(row, group=row.group or surveys[places[row.video]].digest)
+        replace(row, group=row.group or metadata[indices[row.video]].digest)
         for row in rows
-        if row.video in places
+        if row.video in indices
     ]
     if len(rows) < 2:
         raise TsslError(
             f"training on pixels needs 2 {collection.unit} that decode, and there are {len(rows)}; add more"
         )
-    sides = hold_out(rows, max(share, 1 / (len(rows) // 2)) if share and len(rows) >= 6 else share)
-    if min(map(len, sides.values())) < 2:  # one video has no negatives
-        sides = hold_out(rows, 0)
-    return {side: np.array([places[video] for video in ids]) for side, ids in sides.items()}
+    splits = hold_out(rows, max(share, 1 / (len(rows) // 2)) if share and len(rows) >= 6 else share)
+    if min(map(len, splits.values())) < 2:  # one video has no negatives
+        splits = hold_out(rows, 0)
+    return {split: np.array([indices[video] for video in ids]) for split, ids in splits.items()}

@@ -29,7 +29,7 @@ from tssl.train.run import begin, status_of
 _MEASURED_CLIPS = 128
 
 
-class TemporalTask:
+class TemporalObjective:
     def __init__(
         self,
         network: TemporalModel,
@@ -47,7 +47,7 @@ class TemporalTask:
         self.batches = batches(settings, videos["train"], tasks=tasks)
         fixed = replace(settings, seed=settings.seed + 1, batch=_MEASURED_CLIPS)
         self._fixed = {
-            side: batches(fixed, ids, tasks=self.batches.tasks).batch(0) for side, ids in videos.items()
+            split: batches(fixed, ids, tasks=self.batches.tasks).batch(0) for split, ids in videos.items()
         }
 
     def loss(self, batch: int) -> Tensor:
@@ -55,10 +55,10 @@ class TemporalTask:
 
     def measure(self) -> dict[str, dict[str, float]]:
         figures = {}
-        for side, batch in self._fixed.items():
+        for split, batch in self._fixed.items():
             terms = {name: term.item() for name, term in loss_terms(self.network, batch, self.extra).items()}
-            scores = pretext_scores(self.network, self.cache, self.videos[side], _MEASURED_CLIPS)
-            figures[side] = terms | {
+            scores = pretext_scores(self.network, self.cache, self.videos[split], _MEASURED_CLIPS)
+            figures[split] = terms | {
                 name: v for name in ("ofl_ap", "tsp_top1") if (v := scores[name]) is not None
             }
         return figures
@@ -72,12 +72,12 @@ def training_rows(cache: FeatureCache, dataset: PathLike | None, progress: Progr
     return train_rows(dataset, cache.video_ids, progress)
 
 
-def _explain(task: TemporalTask, asked: TemporalSettings, progress: Progress) -> None:
+def _explain(task: TemporalObjective, asked: TemporalSettings, progress: Progress) -> None:
     """Say what the policy for short videos did."""
     batches, total = task.batches, len(task.videos["train"])
     if asked.skips and batches.skips != asked.skips and asked.tsp:
         progress.note(f"Most videos are too short for skips {asked.skips}, so TSP uses {batches.skips}.")
-    slow = "" if batches.timeline.steady.all() else f", or well under {batches.settings.rate:g} a second,"
+    slow = "" if batches.clock.steady.all() else f", or well under {batches.settings.rate:g} a second,"
     needs = {
         "ofl": samplers.ofl_min_length(asked.min_distance),
         "tsp": samplers.tsp_min_length(batches.skips),
@@ -131,7 +131,7 @@ def train_head(
         network = TemporalModel(cache.dim, settings, model)
     if network.whitening is not None:
         network.whitening.copy_(torch.from_numpy(jitter_whitening(cache, videos["train"])))
-    task = TemporalTask(network, cache, videos, loss, where)
+    task = TemporalObjective(network, cache, videos, loss, where)
     lengths = cache.frame_counts[cache.positions(videos["train"])]
     schedule = Schedule.of(settings, samplers.epoch_clips(lengths, task.batches.window))
     if schedule.steps and not (settings.ofl or settings.tsp or settings.contrast or loss):
@@ -146,7 +146,7 @@ def train_head(
     begin(out, "head", manifest, status)
     _, kept = train(task, schedule, out, where, progress, tensorboard)
     pretext = {
-        side: {"videos": len(ids), **pretext_scores(network, cache, ids)} for side, ids in videos.items()
+        split: {"videos": len(ids), **pretext_scores(network, cache, ids)} for split, ids in videos.items()
     }
 
     def finish() -> None:

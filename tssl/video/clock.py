@@ -25,7 +25,7 @@ def on_clock(seconds: np.ndarray, rate: float | None) -> tuple[np.ndarray, bool]
     return nearest[places], bool(len(ticks) * TOLERANCE >= ticks[-1] + 1)
 
 
-class Timeline:
+class Clock:
     """A cache's videos at `rate`: faster ones are thinned, and slower ones are not `steady`."""
 
     def __init__(self, cache: FeatureCache, rate: float | None) -> None:

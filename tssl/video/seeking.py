@@ -20,7 +20,7 @@ _LANDMARK_GAP = 32  # nearer than this, decoding on is as quick as seeking
 
 
 @dataclass(frozen=True)
-class Survey:
+class VideoMetadata:
     stamp: str
     frames: int
     fps: float  # on average
@@ -28,7 +28,7 @@ class Survey:
     digest: str = ""  # of the content, for whoever has read it
 
 
-def survey(path: Path) -> Survey:
+def read_metadata(path: Path) -> VideoMetadata:
     """Raises `VideoError` for a video that is damaged anywhere."""
     source, frames, seconds = Source("", path), 0, 0.0
     landmarks: list[list[int]] = []
@@ -48,7 +48,7 @@ def survey(path: Path) -> Survey:
         if not frames:
             raise VideoError(path, "no frame of it decodes; copy it again or re-encode it")
         fps = (frames - 1) / seconds if seconds else DEFAULT_FPS
-        return Survey(stamp, frames, fps, landmarks)
+        return VideoMetadata(stamp, frames, fps, landmarks)
 
 
 def _from_landmark(path: Path, landmark: list[int] | None) -> Generator[tuple[int, Callable[[], np.ndarray]]]:
@@ -72,7 +72,7 @@ def _from_landmark(path: Path, landmark: list[int] | None) -> Generator[tuple[in
         yield from _from_landmark(path, None)
 
 
-def frames_at(path: Path, known: Survey, numbers: list[int]) -> Iterator[np.ndarray]:
+def frames_at(path: Path, known: VideoMetadata, numbers: list[int]) -> Iterator[np.ndarray]:
     """The pixels of these frames, whose numbers rise."""
     starts, done = [number for number, _ in known.landmarks], 0
     with as_video_error(path):
