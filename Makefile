@@ -16,6 +16,7 @@ lint: .venv/installed node_modules/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	npm run --silent lint
 
 upgrade: .venv/python-$(VERSION)

@@ -23,18 +23,14 @@ import timm
 import torch
 
 import tssl
-from tssl.cache import writer
-from tssl.encoders import image as model  # noqa: F401
+from tssl._core import artefact
+from tssl.encoders.video import loading  # noqa: F401
 from tssl.engines import choice
-from tssl.extraction import embedder  # noqa: F401
-from tssl.extraction import pipeline as stream  # noqa: F401
+from tssl.extraction import pipeline  # noqa: F401
 from tssl.search import build, store
-from tssl.train import (
-    loop,
-    temporal,  # noqa: F401
-)
+from tssl.train import temporal  # noqa: F401
 
-writer.PART_SECONDS = loop.CHECKPOINT_SECONDS = build.SAVE_SECONDS = 0.02
+artefact.SAVE_SECONDS = 0.02
 store.TRAINING_ROWS, build._VIDEOS_AT_ONCE, choice.MIN_CROPS_TO_CONVERT = 8, 2, 10**9
 torch.optim.AdamW([torch.zeros(1)])  # its first use imports for a second
 

@@ -9,6 +9,7 @@ import copy
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -89,13 +90,15 @@ def step(arguments: Namespace, scratch: Path) -> None:
         MaskedSettings(),
     )
     for kind in arguments.backbone:
-        start = Start.load({}, scratch, SILENT, kind)
-        videos = Collection.of(sources, start.spec, None, SILENT), {"train": np.arange(len(sources))}
+        start = Start.load({"backbone": kind}, scratch)
+        videos = Collection(sources, start.spec, None, SILENT)
         backbone = as_backbone(start.encoder)
         tokenizer, _ = choose_tokenizer(None, backbone, settings, device, SILENT)
         with make_streams(backbone, tokenizer, videos, videos, settings, scratch / "codebook") as streams:
             plain, numbers = plain_loop(streams, sources, settings), count()
-            stepper = Stepper(streams, Schedule.of(settings, 1, clip_norm=settings.clip_norm), device)
+            stepper = Stepper(
+                streams, replace(Schedule.of(settings, 1), clip_norm=settings.clip_norm), device
+            )
             stepper(next(numbers), 1e-5)
             turns = [
                 [seconds(lambda s=stepper, n=numbers: s(next(n), 1e-5), 3), seconds(plain)] for _ in range(3)

@@ -59,7 +59,7 @@ def step_milliseconds(cache: tssl.FeatureCache, steps: int) -> float:
         torch.device("cpu"),
         count(),
     )
-    task = TemporalObjective(TemporalModel(cache.dim, settings), cache, {"train": cache.video_ids}, None, cpu)
+    task = TemporalObjective(TemporalModel(cache.dim, settings), cache, {"train": cache.video_ids}, cpu)
     stepper = Stepper(task, Schedule.of(settings, 1), cpu)
     return 1000 * seconds(lambda: stepper(next(numbers), 1e-4), steps, warm=True)
 

@@ -71,7 +71,7 @@ def million(arguments: Namespace, scratch: Path) -> None:
     memory = (scratch / "index").stat().st_size / flat.codes.size()
     report("flat", f"{1000 * usual:.0f} ms")
     report(
-        f"tssl, {layer.contents.probes[0]} of {layer.store.lists} lists",
+        f"tssl, {layer.probes[0]} of {layer.store.lists} lists",
         f"{1000 * ours:.1f} ms: {usual / ours:.0f}x; recall@10 {recall:.3f}; {memory:.0%} of the memory",
     )
 
@@ -80,7 +80,7 @@ def web(arguments: Namespace, scratch: Path) -> None:
     """queries by id among 100,000 videos, over HTTP"""
     index, ids = tssl.VideoIndex.open(arguments.out / "index"), [f"v{number}" for number in range(100_000)]
     layer = filled(index, len(ids))
-    layer.contents.videos, layer.contents.digests, layer.contents.durations = ids, ids, [1.0] * len(ids)
+    layer.videos, layer.digests, layer.durations = ids, ids, [1.0] * len(ids)
     (scratch / "videos").mkdir()
     layer.write(scratch / "videos")
     manifest = read_manifest(index.path, "index")

@@ -21,7 +21,6 @@ import tssl
 from tssl._core.hardware import pick_device
 from tssl.temporal.batches import derive
 from tssl.temporal.model import TemporalModel
-from tssl.temporal.settings import temporal_settings
 from tssl.train.loop import Schedule, Stepper
 from tssl.train.temporal import TemporalObjective
 
@@ -82,9 +81,9 @@ def steps(arguments: Namespace, scratch: Path) -> None:
     """milliseconds for a training step"""
     cache, device = tssl.FeatureCache.open(arguments.out / "cache"), pick_device()
     for preset, repeats in (("default", 50), ("paper", 3)):
-        settings = derive(temporal_settings(preset), cache, cache.video_ids)
+        settings = derive(tssl.TemporalSettings.of({"preset": preset}), cache, cache.video_ids)
         network = TemporalModel(cache.dim, settings).to(device)
-        task = TemporalObjective(network, cache, {"train": cache.video_ids}, None, device)
+        task = TemporalObjective(network, cache, {"train": cache.video_ids}, device)
         one_step = partial(Stepper(task, Schedule.of(settings, 1), device), 0, 1e-4)
         step = seconds(one_step, repeats, warm=True)
         data = seconds(partial(task.batches.batch, 0), 50, warm=True)

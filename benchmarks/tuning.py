@@ -20,14 +20,12 @@ from torchvision import transforms
 import tssl
 from tssl._core.hardware import pick_device
 from tssl._core.progress import SILENT
-from tssl.temporal import losses
 from tssl.temporal.batches import derive
 from tssl.temporal.model import TemporalModel
-from tssl.temporal.settings import temporal_settings
 from tssl.train.collection import Collection
-from tssl.train.frames import make_objective
+from tssl.train.frames import FrameObjective, cross_clip_loss, projection_head, within_clip_loss
+from tssl.train.loader import Loader, augmenter
 from tssl.train.loop import Schedule, Stepper
-from tssl.train.pixels import projection_head
 from tssl.train.settings import FrameSettings
 from tssl.train.start import Start
 from tssl.train.temporal import TemporalObjective
@@ -69,7 +67,7 @@ def plain_loop(sources: list[Source], batch: int, frames: int, blocks: int | Non
         crops = torch.cat([clips(sources[n]) for n in rng.choice(len(sources), batch, replace=False)])
         tokens = encoder(crops.to(device)).unflatten(0, (batch, -1, frames))
         first, second = project(tokens[:, :2].flatten(0, 2)).unflatten(0, (batch, 2, frames)).unbind(1)
-        loss = 0.1 * losses.cross_clip_loss(first, second, 0.1) + losses.within_clip_loss(first, second, 0.1)
+        loss = 0.1 * cross_clip_loss(first, second, 0.1) + within_clip_loss(first, second, 0.1)
         if joint:
             targets = torch.randint(2, (batch, 8), device=device)
             loss = loss + head(tokens[:, 0], targets, tokens[:, 2], targets[:, 1:])
@@ -84,10 +82,11 @@ def stage_one(arguments: Namespace, scratch: Path) -> None:
     """clips per second, each 2 views of 4 frames; the same blocks learn on both sides"""
     sources, device = some_videos(arguments), pick_device()
     for name, blocks, batch in (("the last 2 blocks (default)", 2, 16), ("every block", None, 8)):
-        settings, start = FrameSettings(blocks=blocks, batch=batch), Start.load({}, scratch, SILENT)
-        collection = Collection.of(sources, start.spec, None, SILENT)
+        settings, start = FrameSettings(blocks=blocks, batch=batch), Start.load({}, scratch)
+        collection = Collection(sources, start.spec, None, SILENT)
         plain = plain_loop(sources, batch, settings.frames, blocks, False)
-        with make_objective(start, collection, {"train": np.arange(len(sources))}, settings, device) as task:
+        with Loader(collection, augmenter(224, start.spec.settings.augmentation), device) as loader:
+            task = FrameObjective(start, loader, settings)
             stepper, numbers = Stepper(task, Schedule.of(settings, 1), device), count()
             stepper(next(numbers), 1e-5)
             times, task.loader.waited = [], 0.0
@@ -105,9 +104,9 @@ def cache_against_joint(arguments: Namespace, scratch: Path) -> None:
     """videos per second with the paper's head, and the total with extraction"""
     cache, device = tssl.FeatureCache.open(arguments.out / "cache"), pick_device()
     joint = 4 / seconds(plain_loop(some_videos(arguments), 4, 8, None, True), 2)
-    settings = derive(temporal_settings("paper"), cache, cache.video_ids)
+    settings = derive(tssl.TemporalSettings.of({"preset": "paper"}), cache, cache.video_ids)
     task = TemporalObjective(
-        TemporalModel(cache.dim, settings).to(device), cache, {"train": cache.video_ids}, None, device
+        TemporalModel(cache.dim, settings).to(device), cache, {"train": cache.video_ids}, device
     )
     cached = settings.batch / seconds(
         partial(Stepper(task, Schedule.of(settings, 1), device), 0, 1e-4), 9, True

@@ -1,62 +1,46 @@
-"""The commands that make and keep a cache."""
+"""These commands make a cache and keep it in order."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
 import tssl
 from tssl._core.launch import under_torchrun
 
 from . import console, tables
 from . import options as o
-from .console import ConsoleProgress, say, show_json
+from .command import Keywords, command
+from .console import say, show_json
+from .options import flag, option
 
-app = typer.Typer()
 
-
-@app.command()
+@command(*o.TOKENS, o.Device)
 def extract(
+    keywords: Keywords,
     videos: o.Videos,
-    out: Annotated[Path, Option(help="The cache to create, or to bring up to date.")],
-    encoder: o.Encoder = None,
-    image_size: o.ImageSize = None,
-    views: o.Views = None,
-    frame_step: o.FrameStep = None,
-    fps: o.Fps = None,
-    fit: o.FitOption = None,
-    precision: o.PrecisionOption = None,
-    decoder: o.DecoderOption = None,
-    seed: Annotated[int | None, Option(help="The seed of the augmented views.", show_default="0")] = None,
-    like: Annotated[
-        Path | None, Option(help="Take every setting, and the int8 model, from this cache.")
-    ] = None,
-    shard: Annotated[str | None, Option(metavar="I/N", help="Do share I of N, counted from 0.")] = None,
-    device: o.Device = "auto",
-) -> None:
+    out: Annotated[Path, option("The cache to create, or to bring up to date.")],
+    seed: Annotated[int | None, option("The seed of the augmented views.", "0")] = None,
+    like: Annotated[Path | None, option("Take every setting, and the int8 model, from this cache.")] = None,
+    shard: Annotated[str | None, option("Do share I of N, counted from 0.", metavar="I/N")] = None,
+) -> object:
     """Embed every frame with a frozen encoder. A rerun does only what is new, changed or failed."""
     console.speak_on_every_rank()
-    tokens = o.given(encoder=encoder, image_size=image_size, views=views, frame_step=frame_step, fps=fps)
-    tokens |= o.given(fit=fit, precision=precision, decoder=decoder, seed=seed)
-    result = tssl.extract(
-        videos, out, like=like, shard=shard, device=device, progress=ConsoleProgress(), **tokens
-    )
-    tables.show_extraction(result)
-    if not under_torchrun():  # which would stop the other ranks at any exit code but 0
-        o.exit_if_skipped(result.skipped)
+    tables.show_extraction(result := tssl.extract(**keywords))
+    return not under_torchrun() and result.skipped  # torchrun stops the other ranks at any exit code but 0
 
 
-@app.command()
-def info(cache: o.Cache, json: o.Json = False) -> None:
+@command()
+def info(_: Keywords, cache: o.Cache, json: o.Json = False) -> None:
     """Show what a cache holds, and how it was made."""
     (show_json if json else tables.show_info)(tssl.FeatureCache.open(cache).info())
 
 
-@app.command()
-def verify(cache: o.Cache, json: o.Json = False) -> None:
+@command()
+def verify(keywords: Keywords, cache: o.Cache, json: o.Json = False) -> None:
     """Check every checksum of a cache. The next `tssl extract` redoes what is damaged."""
-    result = tssl.verify(cache, progress=ConsoleProgress())
+    result = tssl.verify(**keywords)
     if json:
         show_json(vars(result))
     elif result.sound:
@@ -68,11 +52,12 @@ def verify(cache: o.Cache, json: o.Json = False) -> None:
     raise typer.Exit(0 if result.sound else 1)
 
 
-@app.command()
+@command()
 def drop(
+    _: Keywords,
     cache: o.Cache,
     videos: Annotated[list[str] | None, Argument(help="The ids of the videos.")] = None,
-    missing: Annotated[bool, Option("--missing", help="Drop every video whose source is gone.")] = False,
+    missing: Annotated[bool, flag("--missing", "Drop every video whose source is gone.")] = False,
 ) -> None:
     """Take videos out of a cache. `tssl index` then follows, and `tssl compact` frees their space."""
     if not videos and not missing:
@@ -80,52 +65,41 @@ def drop(
     say(f"{cache}: {len(tssl.drop(cache, videos or (), missing=missing)):,} dropped.")
 
 
-@app.command()
-def compact(cache: o.Cache) -> None:
+@command()
+def compact(keywords: Keywords, cache: o.Cache) -> None:
     """Join a cache's small parts, and free the space of dropped and replaced tokens."""
-    opened = tssl.FeatureCache.open(cache)
-    before, after = opened.info(), tssl.compact(opened, progress=ConsoleProgress()).info()
-    say(
-        f"{cache}: "
-        + ", now ".join(f"{one['parts']:,} parts of {one['bytes'] / 1e6:,.1f} MB" for one in (before, after))
-    )
+    infos = tssl.FeatureCache.open(cache).info(), tssl.compact(**keywords).info()
+    before, after = (f"{info['parts']:,} parts of {info['bytes'] / 1e6:,.1f} MB" for info in infos)
+    say(f"{cache}: {before}, now {after}")
 
 
-@app.command()
+@command(o.Device)
 def export(
+    keywords: Keywords,
     cache: o.Cache,
-    out: Annotated[Path, Option(help="A file that ends in .h5, .npz, .npy or .parquet.")],
+    out: Annotated[Path, option("A file that ends in .h5, .npz, .npy or .parquet.")],
     head: o.Head = None,
     feature: Annotated[
         str | None,
-        Option(
-            help="tokens, static, drift, temporal or fused.",
-            show_default="tokens for .h5 without a head, else fused",
-        ),
+        option("tokens, static, drift, temporal or fused.", "tokens for .h5 without a head, else fused"),
     ] = None,
     overwrite: o.Replace = False,
-    device: o.Device = "auto",
 ) -> None:
     """Write frame tokens, or a vector for each video, for other tools."""
-    tssl.export(
-        cache, out, head, feature=feature, overwrite=overwrite, device=device, progress=ConsoleProgress()
-    )
-    say(f"Written to {out}.")
+    say(f"Written to {tssl.export(**keywords)}.")
 
 
-@app.command("import")
-def import_features(
+@command()
+def import_(
+    keywords: Keywords,
     source: Annotated[
         Path, Argument(help="An HDF5 file of videos, or a folder with a .npy or .h5 for each.")
     ],
-    out: Annotated[Path, Option(help="The cache to create, or to add to.")],
-    fps: Annotated[float, Option(help="Features per second, where they have no timestamps.")] = 25.0,
-    key: Annotated[
-        str | None, Option(help="The name of the features, if a video has several arrays.")
-    ] = None,
-    name: Annotated[str, Option(help="What made the features. A head serves one name.")] = "imported",
-) -> None:
+    out: Annotated[Path, option("The cache to create, or to add to.")],
+    fps: Annotated[float, option("Features per second, where they have no timestamps.")] = 25.0,
+    key: Annotated[str | None, option("The name of the features, if a video has several arrays.")] = None,
+    name: Annotated[str, option("What made the features. A head serves one name.")] = "imported",
+) -> object:
     """Make a cache from per-frame features that you already have."""
-    result = tssl.import_features(source, out, fps=fps, key=key, name=name, progress=ConsoleProgress())
-    tables.show_extraction(result, "imported")
-    o.exit_if_skipped(result.skipped)
+    tables.show_extraction(result := tssl.import_features(**keywords), "imported")
+    return result.skipped

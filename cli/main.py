@@ -3,24 +3,14 @@
 import signal
 import sys
 
-import typer
-
 from tssl._core.errors import SettingError, TsslError
 
-from . import caching, chains, propagating, scoring, searching, training
+from . import chains, caching, training, searching, scoring, propagating  # noqa: F401  # isort: skip  (the order of --help)
+from .command import app
 from .console import warn
 
 FAILED, WRONG_USAGE = 1, 2
 
-app = typer.Typer(
-    help="Self-supervised video representations: cache frame tokens, train a temporal head, search.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for commands in (chains, caching, training, searching, scoring):
-    app.add_typer(commands.app)
 app.add_typer(propagating.app, name="propagate")
 
 

@@ -165,6 +165,24 @@ def show_info(info: dict[str, Any]) -> None:
             say(f"{name:<12}{text}")
 
 
+def show_masks(result: dict[str, Any], folder: Path) -> None:
+    if result["jf"] is not None:
+        rows = {f"{name} {n}": one for name, found in result["sequences"].items() for n, one in found.items()}
+        cells = ((name, f"{r['j']:.1f}", f"{r['f']:.1f}") for name, r in (rows | {"mean": result}).items())
+        show_table(("object", "J", "F"), cells)
+        say(f"J&F {result['jf']:.1f}")
+    say(f"Masks and overlay videos are in {folder}.")
+
+
+def show_pose(result: dict[str, Any], folder: Path) -> None:
+    if result["pck"]:
+        rows = (("left out", result["pck"]), ("counted wrong", result["pck_with_lost"]))
+        header = "lost joints", *(f"PCK@{alpha}" for alpha in result["pck"])
+        show_table(header, ((name, *(f"{v:.1f}" for v in row.values())) for name, row in rows))
+        say("{lost:,} of {joints:,} joints were lost, in {videos:,} videos.".format(**result))
+    say(f"Joints and overlay videos are in {folder}.")
+
+
 def show_ablation(result: Ablation, folder: Path) -> None:
     header, *rows = result.cells()
     say(result.title, "bold")

@@ -1,194 +1,99 @@
-"""The commands that train."""
+"""These commands train, or use a trained classifier."""
 
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
-from typer import Option
+from typing import Annotated
 
 import tssl
 from tssl.bevt.settings import MaskedSettings
+from tssl.temporal.settings import TemporalSettings
 from tssl.train.settings import FinetuneSettings, FrameSettings, JointSettings
 
 from . import options as o
 from . import tables
-from .console import ConsoleProgress, show_json
+from .command import Keywords, command
+from .console import show_json
+from .options import option
 
-app = typer.Typer()
 
-
-@app.command()
+@command(o.Recipe, *o.TRAINING, settings=TemporalSettings.names)
 def pretrain_temporal(
+    keywords: Keywords,
     cache: o.Cache,
-    out: Annotated[Path, Option(help="The folder for the head.")],
+    out: Annotated[Path, option("The folder for the head.")],
     dataset: o.TrainRows = None,
-    preset: o.PresetOption = o.Preset.default,
-    steps: o.Steps = None,
-    seed: o.Seed = 0,
-    settings: o.Set = None,
-    overwrite: o.Overwrite = False,
-    tensorboard: o.TensorBoard = False,
-    device: o.Device = "auto",
 ) -> None:
     """Train the temporal head on cached tokens. Run it again to resume."""
-    head = tssl.pretrain_temporal(
-        cache,
-        out,
-        dataset=dataset,
-        overwrite=overwrite,
-        tensorboard=tensorboard,
-        device=device,
-        progress=ConsoleProgress(),
-        **o.training(preset, steps, seed, settings),
-    )
-    tables.show_head(head)
+    tables.show_head(tssl.pretrain_temporal(**keywords))
 
 
-def _options(context: typer.Context, kind: type) -> dict[str, Any]:
-    """The options of a command that trains on pixels, as its function's keywords.
-
-    Call it before naming that function, whose import takes seconds, so that a typo is refused at once.
-    """
-    options = dict(context.params)
-    options.pop("json", None)
-    training = o.training(
-        options.pop("preset"), options.pop("steps"), options.pop("seed"), options.pop("settings"), kind
-    )
-    return o.given(**options) | training | {"progress": ConsoleProgress()}
-
-
-@app.command()
+@command(o.Sampling, o.Recipe, *o.TRAINING, settings=FrameSettings.names)
 def pretrain_frames(
-    context: typer.Context,
+    keywords: Keywords,
     videos: o.Videos,
-    out: Annotated[Path, Option(help="The folder for the encoder.")],
+    out: Annotated[Path, option("The folder for the encoder.")],
     dataset: o.TrainRows = None,
-    encoder: o.Encoder = None,
-    image_size: o.ImageSize = None,
-    frame_step: o.FrameStep = None,
-    fps: o.Fps = None,
-    preset: o.PresetOption = o.Preset.default,
-    steps: o.Steps = None,
-    seed: o.Seed = 0,
-    settings: o.Set = None,
-    overwrite: o.Overwrite = False,
-    tensorboard: o.TensorBoard = False,
-    device: o.Device = "auto",
-) -> None:
+) -> object:
     """Stage one: train the encoder contrastively on your videos. Run it again to resume."""
-    options = _options(context, FrameSettings)
-    result = tssl.pretrain_frames(**options)
-    tables.show_encoder(result)
-    o.exit_if_skipped(result.skipped)
+    tables.show_encoder(result := tssl.pretrain_frames(**keywords))
+    return result.skipped
 
 
-@app.command()
+@command(o.Sampling, o.Fitting, o.Recipe, *o.TRAINING, settings=JointSettings.names)
 def pretrain_joint(
-    context: typer.Context,
+    keywords: Keywords,
     videos: o.Videos,
-    out: Annotated[Path, Option(help="The folder for both; it serves as --encoder and as --head.")],
+    out: Annotated[Path, option("The folder for both; it serves as --encoder and as --head.")],
     dataset: o.TrainRows = None,
-    encoder: o.Encoder = None,
-    image_size: o.ImageSize = None,
-    frame_step: o.FrameStep = None,
-    fps: o.Fps = None,
-    fit: o.FitOption = None,
-    preset: o.PresetOption = o.Preset.default,
-    steps: o.Steps = None,
-    seed: o.Seed = 0,
-    settings: o.Set = None,
-    overwrite: o.Overwrite = False,
-    tensorboard: o.TensorBoard = False,
-    device: o.Device = "auto",
-) -> None:
+) -> object:
     """Train encoder and head together, as the paper does. Run it again to resume."""
-    options = _options(context, JointSettings)
-    result = tssl.pretrain_joint(**options)
-    tables.show_encoder(result)
+    tables.show_encoder(result := tssl.pretrain_joint(**keywords))
     tables.show_head(tssl.Head.load(result.path))
-    o.exit_if_skipped(result.skipped)
+    return result.skipped
 
 
-@app.command()
+@command(o.Sampling, o.Recipe, *o.TRAINING, settings=MaskedSettings.names)
 def pretrain_masked(
-    context: typer.Context,
+    keywords: Keywords,
     videos: o.Videos,
-    out: Annotated[
-        Path, Option(help="The folder for the image stream; the video model goes into OUT/video.")
-    ],
+    out: Annotated[Path, option("The folder for the image stream; the video model goes into OUT/video.")],
     dataset: o.TrainRows = None,
     backbone: Annotated[
         o.Backbone | None,
-        Option(
-            help="The video model; swin starts from Swin-T unless --encoder is given.",
-            show_default="timesformer for a ViT, swin for a Swin",
-        ),
+        option("The video model. Without --encoder, swin starts from Swin-T.", "timesformer for a ViT"),
     ] = None,
-    images: Annotated[
-        Path | None, Option(help="A folder for the image stream.", show_default="the videos' frames")
-    ] = None,
-    tokenizer: Annotated[
-        Path | None, Option(help="DALL-E's encoder.pkl.", show_default="k-means on the encoder's patches")
-    ] = None,
-    encoder: o.Encoder = None,
-    image_size: o.ImageSize = None,
-    frame_step: o.FrameStep = None,
-    fps: o.Fps = None,
-    preset: o.PresetOption = o.Preset.default,
-    steps: o.Steps = None,
-    seed: o.Seed = 0,
-    settings: o.Set = None,
-    overwrite: o.Overwrite = False,
-    tensorboard: o.TensorBoard = False,
-    device: o.Device = "auto",
-) -> None:
+    images: Annotated[Path | None, option("A folder for the image stream.", "the videos' frames")] = None,
+    tokenizer: Annotated[Path | None, option("DALL-E's encoder.pkl.", "k-means on patch tokens")] = None,
+) -> object:
     """BEVT: train a video transformer to predict masked tokens. Run it again to resume."""
-    options = _options(context, MaskedSettings)
-    result = tssl.pretrain_masked(**options)
-    tables.show_masked(result)
-    o.exit_if_skipped(result.skipped)
+    tables.show_masked(result := tssl.pretrain_masked(**keywords))
+    return result.skipped
 
 
-@app.command()
+@command(o.Sampling, o.FinetuneRecipe, *o.TRAINING, settings=FinetuneSettings.names)
 def finetune(
-    context: typer.Context,
+    keywords: Keywords,
     videos: o.Videos,
-    dataset: Annotated[Path, Option(help="A CSV with video, label and split. Join several labels by |.")],
-    out: Annotated[Path, Option(help="The folder for the classifier.")],
-    head: Annotated[Path | None, Option(help="Start from this head, with its encoder and sampling.")] = None,
-    backbone: Annotated[
-        o.Backbone | None, Option(help="Inflate the encoder to this video model, which needs no head.")
-    ] = None,
+    dataset: Annotated[Path, option("A CSV with video, label and split. Join several labels by |.")],
+    out: Annotated[Path, option("The folder for the classifier.")],
+    head: Annotated[Path | None, option("Start from this head, with its encoder and sampling.")] = None,
+    backbone: Annotated[o.Backbone | None, option("Inflate the encoder to this video model.")] = None,
     json: o.Json = False,
-    encoder: o.Encoder = None,
-    image_size: o.ImageSize = None,
-    frame_step: o.FrameStep = None,
-    fps: o.Fps = None,
-    preset: o.FinetunePresetOption = o.FinetunePreset.default,
-    steps: o.Steps = None,
-    seed: o.Seed = 0,
-    settings: o.Set = None,
-    overwrite: o.Overwrite = False,
-    tensorboard: o.TensorBoard = False,
-    device: o.Device = "auto",
-) -> None:
+) -> object:
     """Train encoder and head, or a video model, with labels; score the test rows. Run it again to resume."""
-    options = _options(context, FinetuneSettings)
-    result = tssl.finetune(**options)
-    (show_json if json else tables.show_finetuned)(result.scores)
-    o.exit_if_skipped(result.skipped)
+    (show_json if json else tables.show_finetuned)((result := tssl.finetune(**keywords)).scores)
+    return result.skipped
 
 
-@app.command()
+@command(o.Device)
 def classify(
+    keywords: Keywords,
     videos: o.Videos,
-    model: Annotated[Path, Option(help="A folder made by `tssl finetune`.")],
-    k: Annotated[int, Option("-k", min=1, help="How many labels for each video.")] = 3,
+    model: Annotated[Path, option("A folder made by `tssl finetune`.")],
+    k: Annotated[int, option("How many labels for each video.", True, "-k", min=1)] = 3,
     json: o.Json = False,
-    device: o.Device = "auto",
-) -> None:
+) -> object:
     """Label videos with a fine-tuned model."""
-    result = tssl.Classifier.load(model, device).predict(videos, ConsoleProgress())
-    best = {video: dict(list(chances.items())[:k]) for video, chances in result.chances.items()}
+    result = tssl.Classifier.load(model, keywords["device"]).predict(videos, keywords["progress"])
+    best = {video: dict(list(ranked.items())[:k]) for video, ranked in result.chances.items()}
     (show_json if json else tables.show_labels)(best)
-    o.exit_if_skipped(result.skipped)
+    return result.skipped

@@ -16,7 +16,7 @@ from tssl._core.artefact import FORMAT
 from tssl.encoders.image import load_encoder
 from tssl.encoders.video.loading import load_model
 from tssl.engines import openvino as openvino_engine
-from tssl.train.run import conflict
+from tssl.train.run import TrainingRun
 from tssl.video.synthetic import write_motion_clips
 
 STORED, VIDEO = Path(__file__).with_name("stored"), "rise/rise_00.mp4"
@@ -118,11 +118,18 @@ def test_stored_video_models_give_their_features(version, kind):
     )
 
 
+def test_a_released_encoder_and_its_cache_know_the_videos_that_it_read(tmp_path):
+    folder = shutil.copytree(STORED / "1", tmp_path / "stored")
+    cache = tssl.extract(folder / "query.mp4", folder / "cache", encoder=folder / "encoder").cache
+    assert cache.among(cache.video_ids, cache.spec.trained_on).all()
+
+
 def test_an_encoder_from_before_cross_weight_counts_as_trained_with_1():
     stored = json.loads((STORED / "1/encoder/encoder.json").read_text())
-    assert not conflict(stored, {"cross_weight": 1.0}, STORED, overwrite=False)
+    run = TrainingRun(STORED, "encoder", {})
+    assert not run.contradicts(stored, {"cross_weight": 1.0})
     with pytest.raises(tssl.TsslError, match=r"cross-weight 1\.0, not 0\.1"):
-        conflict(stored, {"cross_weight": 0.1}, STORED, overwrite=False)
+        run.contradicts(stored, {"cross_weight": 0.1})
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))

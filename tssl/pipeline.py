@@ -1,29 +1,42 @@
-"""`tssl run` and `tssl demo`: the stages in a chain."""
+"""`tssl run` and `tssl demo` chain the stages."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from tssl._core.artefact import PathLike, existing_manifest, write_json
+from tssl._core.artefact import PathLike, differences, discard, existing_manifest, read_json, write_json
 from tssl._core.errors import SettingError, TsslError
 from tssl._core.launch import check_alone
-from tssl._core.progress import SILENT, Progress
-from tssl.cache.spec import ExtractSettings
-from tssl.datasets.table import match_rows
-from tssl.encoders.files import video_model
+from tssl._core.progress import SILENT
+from tssl._core.settings import named_options
+from tssl.cache.spec import ExtractOptions
+from tssl.datasets.table import match_rows, train_rows
+from tssl.encoders.files import METADATA, trained_on, video_model
+from tssl.evaluation.protocol import make_protocol
 from tssl.extraction.extract import Extraction, extract
+from tssl.report.evaluate import evaluate
+from tssl.report.page import check_target, write_report
 from tssl.search.build import build_index
 from tssl.search.index import VideoIndex
-from tssl.temporal.settings import temporal_settings
-from tssl.video.sources import find_videos
+from tssl.temporal.custom import NO_CODE
+from tssl.temporal.head import Head
+from tssl.temporal.settings import READOUT_FIELDS, TemporalOptions, TemporalSettings
+from tssl.train.run import TrainingRun
+from tssl.train.settings import FrameSettings
+from tssl.train.temporal import train_head
+from tssl.video.sources import Source, find_videos
+from tssl.video.synthetic import synthetic_clips
 
 if TYPE_CHECKING:
-    from tssl.temporal.head import Head
     from tssl.train.frames import TrainedEncoder
 
-# `seed` is the head's. The views keep theirs, so that another seed needs no new cache.
-_EXTRACT_FIELDS = {field.name for field in fields(ExtractSettings)} - {"seed"}
+SCORES, REPORT = "scores.json", "report.html"
+
+
+class RunOptions(TemporalOptions, ExtractOptions, total=False):
+    pretrain_frames: bool
+    encoder_steps: int | None
 
 
 @dataclass(frozen=True)
@@ -32,103 +45,95 @@ class Run:
     head: Head
     index: VideoIndex
     scores: dict[str, Any] | None  # as from `evaluate`, if there was a table
-    encoder: TrainedEncoder | None  # if stage one ran
+    encoder: "TrainedEncoder | None"  # if stage one ran  # noqa: UP037
 
 
+def _stage_one(
+    sources: list[Source], out: Path, dataset: PathLike | None, options: dict[str, Any]
+) -> TrainedEncoder:
+    """The cache depends on a finished encoder, which therefore stays unless it has seen held-out videos."""
+    from tssl.train.frames import TrainedEncoder, train_encoder
+    from tssl.train.start import Start
+
+    chosen = {name: options[name] for name in ("preset", "seed") if name in options}
+    settings, folder = FrameSettings.of(chosen | {"steps": options.get("encoder_steps")}), out / "encoder"
+    options, ids = options | {"fit": None, "follow_data": True}, [source.id for source in sources]
+    if not (stored := existing_manifest(folder, "encoder")) and existing_manifest(out / "cache", "cache"):
+        raise TsslError(f"{out} was made without --pretrain-frames; choose a new folder")
+    if stored and stored["weights"]:
+        start = Start.load(options, folder).spec.token_space()
+        if found := differences(
+            stored | stored["asked"], {"start": start, "epochs": settings.epochs, "steps": settings.steps}
+        ):
+            raise TsslError(f"{folder} was trained with {found}; keep its settings, or choose a new folder")
+        learned = set(trained_on(str(folder.absolute()), stored["weights"]))
+        seen = {video for video, known in read_json(folder / METADATA).items() if known["digest"] in learned}
+        rows = [] if dataset is None else match_rows(dataset, ids, SILENT)
+        if not (leaked := [row for row in rows if row.split in ("val", "test") and row.video in seen]):
+            options.get("progress", SILENT).note(f"{folder} is already trained.")
+            return TrainedEncoder.of(folder, stored)
+        if not options.get("overwrite"):
+            raise TsslError(
+                f"{folder} trained on {len(leaked):,} videos that {dataset} holds out; "
+                "choose a new folder, or train and extract again with --overwrite"
+            )
+        discard(*(out / name for name in (SCORES, REPORT, "index", "head", "cache", "encoder")))
+    return train_encoder(sources, folder, train_rows(dataset, ids, SILENT), settings, options)
+
+
+@named_options
 def run(
-    videos: PathLike,
-    out: PathLike,
-    *,
-    dataset: PathLike | None = None,
-    pretrain_frames: bool = False,
-    encoder_steps: int | None = None,
-    preset: str = "default",
-    overwrite: bool = False,
-    tensorboard: bool = False,
-    device: str = "auto",
-    progress: Progress = SILENT,
-    **settings: Any,
+    videos: PathLike, out: PathLike, *, dataset: PathLike | None = None, **options: Unpack[RunOptions]
 ) -> Run:
     """Make `out/cache`, `head`, `index` and `report.html`, and with a table `scores.json`. A rerun resumes.
 
-    `settings` are those of `extract` and of `pretrain_temporal`. The head is trained again when its videos
-    have changed; a head with other settings is replaced only with `overwrite`. With `pretrain_frames`, stage
-    one first trains `out/encoder`, which is then kept for good, since the cache depends on it.
+    The head is trained again when its videos have changed; a head with other settings is replaced only with
+    `overwrite`. With `pretrain_frames`, stage one first trains `out/encoder` for `encoder_steps`.
     """
-    from tssl.evaluation.protocol import make_protocol
-    from tssl.evaluation.scores import evaluate
-    from tssl.report.page import check_target, write_report
-    from tssl.train.temporal import train_head, training_rows
-
     # Whatever can be refused is refused before the hours of extraction.
     check_alone("run")
-    if encoder_steps is not None and not pretrain_frames:
+    if options.get("encoder_steps") is not None and not options.get("pretrain_frames"):
         raise SettingError("encoder-steps is for stage one; add --pretrain-frames")
-    if video_model(name := os.fspath(settings.get("encoder") or "")):
+    if video_model(name := os.fspath(options.get("encoder") or "")):
         raise SettingError(
             f"{name} is a video model, which needs no head; use extract, then evaluate or index"
         )
-    out, sources = Path(out), find_videos(videos)
-    asked = temporal_settings(preset, **{k: v for k, v in settings.items() if k not in _EXTRACT_FIELDS})
+    out, sources, asked = Path(out), find_videos(videos), TemporalSettings.of(options)
     if dataset is not None:
         make_protocol(match_rows(dataset, [source.id for source in sources], SILENT), dataset)
-    if (earlier := out / "scores.json").exists() and not (out / "cache").exists():
-        raise TsslError(f"{earlier} exists and is not from a run; move it, or choose another folder")
-    check_target(report := out / "report.html")
-    for kind in ("head", "index"):
-        existing_manifest(out / kind, kind)
+    if (out / SCORES).exists() and not (out / "cache").exists():
+        raise TsslError(f"{out / SCORES} exists and is not from a run; move it, or choose another folder")
+    check_target(out / REPORT)
+    existing_manifest(out / "index", "index")
+    if (stored := existing_manifest(out / "head", "head")) and stored["weights"]:
+        training = {name: value for name, value in vars(asked).items() if name not in READOUT_FIELDS}
+        TrainingRun(out / "head", "head", options).contradicts(stored, training | NO_CODE.names())
 
-    options = {key: value for key, value in settings.items() if key in _EXTRACT_FIELDS}
-    encoder = None
-    if pretrain_frames:
-        from tssl.train.frames import train_encoder
-        from tssl.train.settings import FrameSettings
-        from tssl.train.start import pretraining_videos
-
-        if existing_manifest(out / "cache", "cache") and not existing_manifest(out / "encoder", "encoder"):
-            raise TsslError(f"{out} was made without --pretrain-frames; choose a new folder")
-        encoder = train_encoder(
-            FrameSettings,
-            *pretraining_videos(sources, dataset, SILENT),
-            out / "encoder",
-            keep_finished=True,
-            preset=preset,
-            steps=encoder_steps,
-            tensorboard=tensorboard,
-            device=device,
-            progress=progress,
-            **{key: options[key] for key in ("encoder", "image_size", "frame_step", "fps") if key in options},
-        )
-        options["encoder"] = encoder.path
-    extraction = extract(sources, out / "cache", device=device, progress=progress, **options)
-    cache = extraction.cache
-    rows = training_rows(cache, dataset, SILENT)
-    head = train_head(
-        cache,
-        rows,
-        asked,
-        out / "head",
-        overwrite=overwrite,
-        follow_data=True,
-        tensorboard=tensorboard,
-        device=device,
-        progress=progress,
-    )
-    index = build_index(cache, out / "index", head, device=device, progress=progress)
-    scores = None
-    if dataset is not None:
-        scores = evaluate(cache, dataset, head, report=report, device=device, progress=progress)
-        write_json(out / "scores.json", scores)
+    everything: dict[str, Any] = {**options}
+    how = {name: value for name, value in everything.items() if name in ("device", "progress")}
+    # `seed` is for training. The views keep theirs, so that another seed needs no new cache.
+    tokens = {
+        name: everything[name] for name in ExtractOptions.__optional_keys__ - {"seed"} if name in options
+    }
+    encoder = _stage_one(sources, out, dataset, everything) if options.get("pretrain_frames") else None
+    tokens["encoder"] = encoder or options.get("encoder")
+    extraction = extract(sources, out / "cache", **how, **tokens)
+    discard(out / SCORES, out / REPORT)  # they must not outlive the head and the tokens that gave them
+    cache, scores = extraction.cache.check_filled(), None
+    rows = None if dataset is None else train_rows(dataset, cache.video_ids, SILENT)
+    head = train_head(cache, out / "head", rows, NO_CODE, everything | {"follow_data": True})
+    index = build_index(cache, out / "index", head, **how)
+    if dataset is None:
+        write_report(out / REPORT, cache, head)
     else:
-        write_report(report, cache, head)
+        write_json(out / SCORES, scores := evaluate(cache, dataset, head, report=out / REPORT, **how))
     return Run(extraction, head, index, scores, encoder)
 
 
-def demo(out: PathLike = "tssl-demo", *, progress: Progress = SILENT, **options: Any) -> Run:
-    """`run` on generated clips, small enough for a few minutes on two cores. `options` are `run`'s."""
-    from tssl.video.synthetic import synthetic_clips
-
-    clips = synthetic_clips(Path(out, "synthetic"))
+@named_options
+def demo(out: PathLike = "tssl-demo", **options: Unpack[RunOptions]) -> Run:
+    """Call `run` on generated clips, which are small enough for a few minutes on two cores."""
+    clips, progress = synthetic_clips(Path(out, "synthetic")), options.get("progress", SILENT)
     progress.note("The clips are synthetic: their six classes look alike and differ only in motion.")
-    options = {"image_size": 96} | options
-    return run(clips / "videos", out, dataset=clips / "dataset.csv", progress=progress, **options)
+    options.setdefault("image_size", 96)
+    return run(clips / "videos", out, dataset=clips / "dataset.csv", **options)

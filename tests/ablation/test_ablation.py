@@ -69,6 +69,17 @@ def test_a_study_extracts_the_views_that_it_needs(tmp_path, finished, ablate):
     assert (cache.tokens(video) == base.tokens(video)).all((0, 2)).tolist() == [True, False]
 
 
+def test_stage_one_follows_the_preset_and_each_seed(tmp_path, ablate):
+    variants = {"(a)": STUDIES["table2"].variants["(a) stage one: static"]}
+    result = ablate(variants=variants, encoder_steps=1, preset="paper", seeds=[3, 4])
+    asked = [read_json(path)["asked"] for path in tmp_path.glob("out/encoders/*/encoder.json")]
+    assert sorted((each["seed"], each["blocks"], each["cross_weight"]) for each in asked) == [
+        (3, None, 1),
+        (4, None, 1),
+    ]
+    assert list(result.scores["(a)"]["r1"].seeds) == [3, 4]
+
+
 def test_a_variant_of_the_tokens_is_compared_on_its_own_cache(tmp_path, ablate):
     ablate(grid={"frame_step": [1, 2]})
     (cache,) = map(tssl.FeatureCache.open, tmp_path.glob("out/caches/*"))

@@ -17,7 +17,6 @@ from tssl.bevt.pretrain import make_streams
 from tssl.bevt.settings import MaskedSettings
 from tssl.bevt.tokenizer import own_tokenizer
 from tssl.encoders.video.loading import as_backbone, load_model
-from tssl.train import loop
 from tssl.train.collection import Collection
 from tssl.train.settings import finetune_settings
 from tssl.train.start import Start
@@ -50,8 +49,8 @@ def trained(request, tmp_path_factory, clips, starts):
 def test_the_loss_and_its_gradients_are_those_of_logits_at_every_position(
     tmp_path, few, starts, kind, checkpointing
 ):
-    start = Start.load({"encoder": starts[kind]}, tmp_path, SILENT)
-    videos = Collection.of(find_videos(few), start.spec, None, SILENT), {"train": np.arange(3)}
+    start = Start.load({"encoder": starts[kind]}, tmp_path)
+    videos = Collection(find_videos(few), start.spec, None, SILENT)
     settings = MaskedSettings(**QUICK | {"frames": 8}, batch=3, video_weight=0.5, checkpointing=checkpointing)
     tokenizer, _ = own_tokenizer(Brightness(), None, 32, 4, torch.device("cpu"))
     with make_streams(
@@ -160,7 +159,7 @@ def test_fine_tuning_takes_the_video_model_and_stores_one(tmp_path, trained, cli
     ],
 )
 def test_the_appendix_s_presets(preset, backbone, expected):
-    assert vars(finetune_settings(preset, backbone, {})).items() >= expected.items()
+    assert vars(finetune_settings(backbone, {"preset": preset})).items() >= expected.items()
 
 
 @pytest.mark.parametrize("phase", ["Training on images", "Training both streams"])
@@ -171,7 +170,7 @@ def test_a_run_that_is_stopped_in_either_phase_resumes_exactly(tmp_path, few, st
 
     options = QUICK | {"encoder": starts["swin"], "steps": 3, "image_steps": 3}
     tssl.pretrain_masked(few, tmp_path / "clean", **options)
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("tssl._core.artefact.SAVE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         tssl.pretrain_masked(few, tmp_path / "stopped", progress=Stop(99), **options)
     tssl.pretrain_masked(few, tmp_path / "stopped", progress=(notes := StopAt(99)), **options)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tssl
 from tssl import FeatureCache, TsslError
-from tssl.cache import parts, writer
+from tssl.cache import parts
 from tssl.video.sources import Source
 
 
@@ -88,7 +88,7 @@ def test_dropping_and_compacting_beside_a_reader(made, monkeypatch, capsys):
 
 @pytest.mark.parametrize("removed", range(3))
 def test_a_compaction_that_is_cut_short_revives_and_loses_nothing(tmp_path, monkeypatch, removed):
-    monkeypatch.setattr(writer, "PART_SECONDS", -1)
+    monkeypatch.setattr("tssl._core.artefact.SAVE_SECONDS", -1)
     cache, calls, remove = token_cache(tmp_path, walks(3)).path, [], parts.Part.remove
     tssl.drop(cache, "v001")
     before = everything(cache)

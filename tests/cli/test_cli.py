@@ -6,11 +6,16 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import pytest
 from helpers import command, noise_video
 
 import tssl
+from tssl import ExtractSettings, TemporalSettings
+from tssl.bevt.settings import MaskedSettings
+from tssl.propagation.tracker import PropagationSettings
+from tssl.train.settings import FinetuneSettings, FrameSettings, JointSettings
 
 ROOT = Path(__file__).parents[2]
 VIDEO = "fall/fall_00.mp4"
@@ -129,13 +134,37 @@ def test_public_signatures_can_be_read(name):
     assert all(inspect.signature(call) for call in (public, *methods) if callable(call))
 
 
+@pytest.mark.parametrize(
+    ("call", "settings", "typo", "nearest"),
+    [
+        ("extract", ExtractSettings, "frame_stp", "frame_step"),
+        ("pretrain_temporal", TemporalSettings, "overwrit", "overwrite"),
+        ("pretrain_frames", FrameSettings, "encodr", "encoder"),
+        ("pretrain_joint", JointSettings, "layer", "layers"),
+        ("pretrain_masked", MaskedSettings, "backbones", "backbone"),
+        ("finetune", FinetuneSettings, "test_clip", "test_clips"),
+        ("propagate_masks", PropagationSettings, "refin", "refine"),
+        ("propagate_pose", PropagationSettings, "datset", "dataset"),
+        ("ablate", MaskedSettings, "fold", "folds"),
+        ("run", TemporalSettings, "view", "views"),
+        ("demo", ExtractSettings, "step", "steps"),
+    ],
+)
+def test_public_calls_list_their_settings_and_refuse_a_misspelt_one(call, settings, typo, nearest):
+    parameters = inspect.signature(getattr(tssl, call)).parameters
+    assert parameters.keys() >= set(settings.names())
+    assert all(parameter.annotation not in (Any, parameter.empty) for parameter in parameters.values())
+    with pytest.raises(tssl.TsslError, match=rf"{typo}'; did you mean {nearest}\?"):
+        getattr(tssl, call)(**{typo: 1})
+
+
 def test_a_built_wheel_runs_outside_the_checkout(tmp_path, clips, encoder):
     source = tmp_path / "source"
     for name in ("tssl", "cli"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    modules = {str(file.relative_to(source)).replace("cli/", "tssl_cli/") for file in source.rglob("*.py")}
+    modules = {str(file.relative_to(source)).replace("cli/", "tssl_cli/") for file in source.rglob("*.py*")}
     uv, here = (
         [sys.executable, "-m", "uv", "--quiet", "--offline", "--no-cache"],
         ["--python", sys.executable],
@@ -144,7 +173,7 @@ def test_a_built_wheel_runs_outside_the_checkout(tmp_path, clips, encoder):
         [*uv, "build", *here, "--wheel", "--no-build-isolation", "-o", tmp_path, source], check=True
     )
     (wheel,) = tmp_path.glob("temporal_ssl-*.whl")
-    assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")} == modules
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith((".py", ".pyi"))} == modules
     subprocess.run(
         [*uv, "pip", "install", *here, "--no-deps", "--target", tmp_path / "site", wheel], check=True
     )

@@ -77,7 +77,7 @@ def test_seen_queries_are_reported_and_left_out_of_pretext_scores(tmp_path):
     head = tssl.pretrain_temporal(cache, tmp_path / "head", steps=2, **SMALL_HEAD)
     scores = tssl.evaluate(cache, table, head, progress=notes)
     assert (scores["queries_seen_by_head"], scores["pretext"]["videos"]) == (18, 2)
-    assert "trained on 18 of the 20" in notes.text
+    assert "The head trained on 18 query videos" in notes.text
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from PIL import Image
 
 import tssl
 from tssl import TsslError
-from tssl.cache import writer
 from tssl.engines.base import TorchEngine
 from tssl.extraction import embedder, frames
 
@@ -80,7 +79,7 @@ def test_a_rerun_does_what_is_new_changed_or_failed(tmp_path, videos, encoder, m
 def test_an_interrupted_video_resumes_to_the_same_tokens(tmp_path, encoder, monkeypatch):
     video = noise_video(tmp_path / "long.mp4", frames=60)
     clean = tssl.extract(video, tmp_path / "clean", encoder=encoder).cache
-    monkeypatch.setattr(writer, "PART_SECONDS", 0.0)
+    monkeypatch.setattr("tssl._core.artefact.SAVE_SECONDS", 0.0)
     with pytest.raises(KeyboardInterrupt):
         tssl.extract(video, tmp_path / "cache", encoder=encoder, progress=StopAt(40))
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("tssl")]

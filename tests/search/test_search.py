@@ -9,7 +9,7 @@ from PIL import Image
 
 import tssl
 from tssl import TsslError
-from tssl.search import build, store
+from tssl.search import store
 from tssl.video.writer import write_video
 
 VIDEO = "grow/grow_01.mp4"
@@ -188,7 +188,7 @@ def test_a_large_index_reaches_its_recall_at_any_weight(tmp_path, monkeypatch):
     exact = tssl.build_index(cache, tmp_path / "exact", window=0)
     monkeypatch.setattr(store, "MAX_EXACT", 100)
     quick = tssl.build_index(cache, tmp_path / "quick", window=0, recall=0.9)
-    assert 0 < quick.videos.contents.probes[0] < quick.videos.store.lists / 2
+    assert 0 < quick.videos.probes[0] < quick.videos.store.lists / 2
     for motion in (None, 0, 1):
         found = (
             [{hit.video for hit in hits} for hits in one.retrieve_many(cache.video_ids[::10], motion=motion)]
@@ -199,7 +199,7 @@ def test_a_large_index_reaches_its_recall_at_any_weight(tmp_path, monkeypatch):
 
 def test_an_interrupted_build_is_invisible_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "TRAINING_ROWS", 60)
-    monkeypatch.setattr(build, "SAVE_SECONDS", -1)
+    monkeypatch.setattr("tssl._core.artefact.SAVE_SECONDS", -1)
     cache, read = token_cache(tmp_path / "cache", walks(300, frames=4)), []
     clean = tssl.build_index(cache, tmp_path / "clean", window=0)
     with pytest.raises(KeyboardInterrupt):

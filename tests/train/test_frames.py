@@ -16,9 +16,8 @@ from helpers import MODELS, Notes, StopAt, command, noise_video, save_encoder
 import tssl
 from tssl import TsslError
 from tssl.encoders.image import load_encoder
-from tssl.temporal import losses
-from tssl.train import loop
-from tssl.train.pixels import FrameObjective
+from tssl.train import frames
+from tssl.train.frames import FrameObjective
 
 QUICK = {"steps": 4, "batch": 4, "blocks": 1, "device": "cpu"}
 EXACT = QUICK | {"mixed_precision": False, "keep": "last", "min_cosine": -1}
@@ -37,10 +36,10 @@ def d(a, b):
 
 
 def equation_2(f, g):
-    clips, frames = range(len(f)), range(f.shape[1])
+    clips, times = range(len(f)), range(f.shape[1])
     terms = [
-        torch.log(d(f[i, j], g[i, k]) / sum(d(f[i, j], g[m, n]) for m, n in product(clips, frames) if m != i))
-        for i, j, k in product(clips, frames, frames)
+        torch.log(d(f[i, j], g[i, k]) / sum(d(f[i, j], g[m, n]) for m, n in product(clips, times) if m != i))
+        for i, j, k in product(clips, times, times)
     ]
     return -sum(terms) / len(terms)
 
@@ -53,28 +52,12 @@ def equation_4(f, g):
     return -sum(terms) / len(terms)
 
 
-def equation_1(f, g):
-    pairs = zip(torch.sigmoid(f[..., 0]).ravel(), (g[..., 0] > 0).ravel(), strict=True)
-    return (
-        -sum(torch.log(p if replaced else 1 - p) for p, replaced in pairs) / f[..., 0].numel() + 0 * g.sum()
-    )
-
-
-def skip_loss(f, g):
-    pairs = list(zip(f.flatten(0, 1), g.argmax(-1).ravel(), strict=True))
-    return (
-        -sum(torch.log(row.exp()[skip] / row.exp().sum()) for row, skip in pairs) / len(pairs) + 0 * g.sum()
-    )
-
-
 @pytest.mark.parametrize("shape", [(2, 2, 3), (3, 4, 16)])
 @pytest.mark.parametrize(
     ("ours", "plain"),
     [
-        (lambda f, g: losses.cross_clip_loss(f, g, 0.1), equation_2),
-        (lambda f, g: losses.within_clip_loss(f, g, 0.1), equation_4),
-        (lambda f, g: losses.ofl_loss(f[..., 0], g[..., 0] > 0) + 0 * g.sum(), equation_1),
-        (lambda f, g: losses.tsp_loss(f, g.argmax(-1)) + 0 * g.sum(), skip_loss),
+        (lambda f, g: frames.cross_clip_loss(f, g, 0.1), equation_2),
+        (lambda f, g: frames.within_clip_loss(f, g, 0.1), equation_4),
     ],
 )
 def test_each_loss_and_its_gradient_is_the_equation_s(ours, plain, shape):
@@ -136,7 +119,7 @@ def test_a_resumed_run_and_checkpointing_change_nothing(tmp_path, clips, encoder
             if total == 4:
                 super().update(done, total)
 
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("tssl._core.artefact.SAVE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         run("cut", progress=Stop(2))
     with pytest.raises(TsslError, match="has not finished"):
@@ -151,14 +134,14 @@ def test_a_resumed_run_and_checkpointing_change_nothing(tmp_path, clips, encoder
 
 
 def test_a_loss_that_turns_nan_keeps_the_last_good_checkpoint(tmp_path, clips, encoder, monkeypatch):
-    calls, sound = [], losses.within_clip_loss
+    calls, sound = [], frames.within_clip_loss
 
     def failing(*arguments):
         calls.extend([1] * torch.is_grad_enabled())
         return sound(*arguments) * (math.nan if len(calls) > 2 else 1)
 
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(losses, "within_clip_loss", failing)
+    monkeypatch.setattr("tssl._core.artefact.SAVE_SECONDS", 0)
+    monkeypatch.setattr(frames, "within_clip_loss", failing)
     with pytest.raises(TsslError, match=r"finite by step 3.*last good state"):
         tssl.pretrain_frames(clips / "videos", tmp_path, encoder=encoder, **QUICK)
     saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)

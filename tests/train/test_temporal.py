@@ -1,13 +1,14 @@
 import itertools
 import json
-import sys
+import pickle
 from functools import partial
-from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL_HEAD, Notes, Recurrent, StopAt, smoothness, token_cache, walks
+from helpers import SMALL_HEAD, Notes, StopAt, token_cache, walks
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import tssl
@@ -16,11 +17,10 @@ from tssl._core.optimisation import OptimiserSettings
 from tssl.datasets.folds import hold_out
 from tssl.datasets.table import Row
 from tssl.temporal.batches import derive
+from tssl.temporal.custom import NO_CODE
 from tssl.temporal.model import ChangeLayer, TemporalModel
 from tssl.temporal.objective import pretext_scores
-from tssl.temporal.settings import PRESETS, temporal_settings
 from tssl.train import loop
-from tssl.train.identity import code_name
 from tssl.train.temporal import TemporalObjective
 
 SMALL = SMALL_HEAD | {"change_width": 32}
@@ -69,7 +69,7 @@ def test_one_long_video_gives_pairs_from_separate_stretches(tmp_path):
 )
 def test_clip_settings_follow_frame_rate_and_length(tmp_path, fps, frames, expected):
     batches = tssl.ClipBatches(token_cache(tmp_path, walks(2, frames), fps))
-    assert (batches.stride, batches.skips, batches.window) == expected
+    assert (batches.settings.stride, batches.settings.skips, batches.settings.window) == expected
 
 
 def test_the_head_learns_both_tasks_on_unseen_videos(tmp_path, cache):
@@ -82,7 +82,7 @@ def test_the_head_learns_both_tasks_on_unseen_videos(tmp_path, cache):
     assert all(last[side]["loss"] < first[side]["loss"] for side in ("train", "unseen"))
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", tssl.TemporalSettings.presets)
 def test_both_tasks_stay_at_chance_on_unseen_random_tokens(tmp_path, preset):
     rng = np.random.default_rng(0)
     noise = token_cache(
@@ -98,21 +98,21 @@ def test_pretext_scores_of_a_model_that_knows_the_answer(tmp_path):
     numbered = token_cache(tmp_path, {"v": np.tile(np.arange(100.0)[:, None, None], (1, 2, 1))})
 
     class Oracle(nn.Module):
-        settings = tssl.TemporalSettings(skips=(1, 4, 8))
-        anchor = nn.Linear(1, 1)
-
-        def parameters(self):
-            return self.anchor.parameters()
+        def __init__(self):
+            super().__init__()
+            self.settings, self.anchor = tssl.TemporalSettings(skips=(1, 4, 8)), nn.Linear(1, 1)
+            self.tasks = NO_CODE.all_tasks(self.settings)
+            self.output_layers = {
+                "ofl": self.ofl,
+                "tsp": lambda skips: -(skips - torch.tensor([1, 4, 8])).abs(),
+            }
 
         def forward(self, tokens):
             return tokens
 
-        def ofl_logits(self, frames):
+        def ofl(self, frames):
             starts = frames[..., 0] - 4 * torch.arange(8)
             return -(starts[:, :, None] == starts[:, None]).sum(-1)
-
-        def tsp_logits(self, frames):
-            return -(frames.diff(dim=1) - torch.tensor([1, 4, 8])).abs()
 
     scores = pretext_scores(Oracle(), numbered, ["v"])
     assert scores == pytest.approx(
@@ -121,7 +121,7 @@ def test_pretext_scores_of_a_model_that_knows_the_answer(tmp_path):
 
 
 def test_the_paper_s_preset_is_appendix_c():
-    settings = temporal_settings("paper")
+    settings = tssl.TemporalSettings.of({"preset": "paper"})
     model = TemporalModel(1024, settings)
     reference = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), 6).eval()
     reference.layers.load_state_dict(model.backbone.layers.state_dict())
@@ -147,7 +147,8 @@ def test_the_change_layer_against_a_plain_loop():
 class Scripted:
     """A task whose unseen loss follows a list, and whose one weight counts the steps."""
 
-    def __init__(self, losses):
+    def __init__(self, losses, validation_videos=8):
+        self.validation_videos = validation_videos
         self.model, self.losses = nn.Linear(1, 1), iter(losses)
 
     def loss(self, step):
@@ -171,12 +172,42 @@ def test_warm_up_halving_on_a_plateau_and_keeping_the_best(tmp_path):
     assert kept["step"] == task.model.weight.item() == 4
 
 
+def test_a_few_validation_videos_choose_nothing(tmp_path):
+    task, schedule = Scripted([1, 2, 3, 4], 2), loop.Schedule(OptimiserSettings(weight_decay=0), 4, 0, 1)
+    _, kept = loop.train(task, schedule, tmp_path, torch.device("cpu"), Notes(), False)
+    assert kept["step"] == task.model.weight.item() == 4
+
+
+@given(st.integers(20, 400), st.floats(0.05, 0.95))
+def test_about_the_share_that_is_asked_for_is_held_out(count, share):
+    splits = hold_out([Row(str(i), group=str(i)) for i in range(count)], share)
+    assert sorted(map(int, splits["train"] + splits["unseen"])) == list(range(count))
+    assert len(splits["unseen"]) / count == pytest.approx(share, abs=0.03 + 5 / count)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.4, 0.9])
+def test_a_round_share_is_held_out_exactly(share):
+    assert (
+        len(hold_out([Row(str(i), group=str(i // 2)) for i in range(2000)], share)["unseen"]) == 2000 * share
+    )
+
+
+def test_pickled_batches_read_the_same_videos_or_refuse(tmp_path):
+    batches = tssl.ClipBatches(token_cache(tmp_path, walks(6)))
+    pickled, expected = pickle.dumps(batches), batches.batch(0).ofl.tokens
+    token_cache(tmp_path, {"a first one": walks(1, seed=1)["v000"]})
+    assert torch.equal(pickle.loads(pickled).batch(0).ofl.tokens, expected)
+    tssl.drop(tmp_path, ["v002"])
+    with pytest.raises(TsslError, match="changed or left since it was pickled"):
+        pickle.loads(pickled)
+
+
 def test_the_same_seed_gives_the_same_head_also_when_resumed(tmp_path, cache, monkeypatch):
     train = partial(tssl.pretrain_temporal, cache, steps=60, dropout=0.1, **SMALL)
     state = torch.get_rng_state()
     clean, other = train(tmp_path / "clean"), train(tmp_path / "other", seed=1)
     assert torch.equal(state, torch.get_rng_state())
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("tssl._core.artefact.SAVE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "resumed", progress=StopAt(33))
     with pytest.raises(TsslError, match="has not finished training"):
@@ -254,37 +285,6 @@ def test_a_loss_that_diverges_stops_with_a_message(tmp_path, cache):
         )
 
 
-def test_a_user_s_own_model_and_loss(tmp_path, cache):
-    off = {"ofl": 0, "tsp": 0, "contrast": 0}
-    head = tssl.pretrain_temporal(
-        cache, tmp_path, model=Recurrent, loss=smoothness, steps=50, batch=16, **off
-    )
-    first, last = (line["unseen"]["custom"] for line in curves(head))
-    assert last < first
-    with pytest.raises(TsslError, match="your own model, Recurrent"):
-        tssl.Head.load(tmp_path)
-    clip = cache.tokens("v000")[None, :8, 0]
-    np.testing.assert_array_equal(
-        tssl.Head.load(tmp_path, model=Recurrent).embed_clips("order", clip), head.embed_clips("order", clip)
-    )
-
-
-def test_different_code_has_different_names():
-    def scaled(factor):
-        return lambda model, batch: factor * smoothness(model, batch)
-
-    codes = [
-        Recurrent,
-        partial(Recurrent, width=8),
-        lambda d: Recurrent(d, 4),
-        lambda d: Recurrent(d, 5),
-        scaled(1),
-        scaled(2),
-    ]
-    assert len(set(map(code_name, codes))) == len(codes)
-    assert code_name(scaled(1)) == code_name(scaled(1))
-
-
 def test_tensorboard_gets_the_curves(tmp_path, cache):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -305,26 +305,16 @@ def test_tensorboard_gets_the_curves(tmp_path, cache):
         ({"ofl": "x"}, "a number"),
     ],
 )
-def test_wrong_settings_are_named(changes, message):
+def test_wrong_settings_are_named(tmp_path, cache, changes, message):
     with pytest.raises(TsslError, match=message):
-        temporal_settings(**changes)
-
-
-def test_code_in_other_modules_and_class_attributes_count(tmp_path, monkeypatch):
-    names = set()
-    for width, factor in [(8, 1), (9, 1), (8, 2)]:
-        module = ModuleType("mine")
-        monkeypatch.setitem(sys.modules, "mine", module)
-        exec(f"class Base:\n def f(self): return {factor}\nclass Net(Base):\n WIDTH = {width}", vars(module))
-        names.add(code_name(lambda dim, module=module: module.Net(dim)))
-    assert len(names) == 3
+        tssl.pretrain_temporal(cache, tmp_path, **changes)
 
 
 def test_short_held_out_videos_keep_the_head_s_skips(tmp_path):
     cache = token_cache(tmp_path, walks(4, frames=60) | {"short": walks(1, frames=30)["v000"]})
-    network = TemporalModel(cache.dim, derive(temporal_settings(**SMALL), cache, cache.video_ids))
+    network = TemporalModel(cache.dim, derive(tssl.TemporalSettings(**SMALL), cache, cache.video_ids))
     task = TemporalObjective(
-        network, cache, {"train": cache.video_ids[1:], "unseen": ["short"]}, None, torch.device("cpu")
+        network, cache, {"train": cache.video_ids[1:], "unseen": ["short"]}, torch.device("cpu")
     )
     assert ["tsp" in figures for figures in task.measure().values()] == [True, False]
 

@@ -113,7 +113,9 @@ def test_a_skip_is_the_same_time_at_any_frame_rate(tmp_path):
     batches = tssl.ClipBatches(cache, tssl.TemporalSettings(batch=300))
     tsp = batches.batch(0).tsp
     assert {cache.video_ids[video] for video in tsp.videos} == times.keys() - {"slow"}
-    np.testing.assert_allclose(30 * tsp.tokens[..., 0].diff(), np.array(batches.skips)[tsp.targets], atol=0.1)
+    np.testing.assert_allclose(
+        30 * tsp.tokens[..., 0].diff(), np.array(batches.settings.skips)[tsp.targets], atol=0.1
+    )
     head = tssl.pretrain_temporal(cache, tmp_path / "head", steps=0, **SMALL_HEAD)
     index = tssl.build_index(cache, tmp_path / "index", head)
     assert index.retrieve("fast", motion=1)[0].score > 0.999  # it is read out on the same clock

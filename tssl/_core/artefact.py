@@ -8,7 +8,7 @@ import shutil
 import time
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from tssl._core.errors import TsslError
 type PathLike = str | os.PathLike[str]
 
 FORMAT = 1
+SAVE_SECONDS = 50.0  # between saves of work in progress, so that a kill loses less than a minute
 STALE_SECONDS = 3600  # a temporary file this old was left by a kill
 _OWN_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
 _MAKERS = {
@@ -63,6 +64,13 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
         raise TsslError(
             f"{folder} has format {manifest['format']}, and this tssl reads up to {FORMAT}; upgrade tssl"
         )
+    return manifest
+
+
+def finished_manifest(folder: Path, kind: str) -> dict[str, Any]:
+    """Return the manifest of a head, an encoder or a classifier whose training has ended."""
+    if not (manifest := read_manifest(folder, kind))["weights"]:
+        raise TsslError(f"{folder} has not finished training; run the same command again to resume it")
     return manifest
 
 
@@ -136,20 +144,24 @@ def new_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
+def discard(*paths: Path) -> None:
+    """Delete these files and folders, if they exist. A kill leaves each one whole or absent."""
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path.rename(_temporary(path)), ignore_errors=True)
+        path.unlink(missing_ok=True)
+
+
 class SaveTimer:
-    """When to store work in progress: every so often, and less often if it would take a tenth of the time."""
+    """It saves work in progress every `SAVE_SECONDS`, or less often if that takes a tenth of the time."""
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds, self._next = seconds, time.monotonic() + seconds
+    def __init__(self) -> None:
+        self._next = time.monotonic() + SAVE_SECONDS
 
-    def due(self) -> bool:
-        return time.monotonic() > self._next
-
-    @contextmanager
-    def saving(self) -> Iterator[None]:
-        started = time.monotonic()
-        yield
-        self._next = time.monotonic() + max(self.seconds, 10 * (time.monotonic() - started - 1))
+    def save_if_due(self, save: Callable[[], object], force: bool = False) -> None:
+        if (started := time.monotonic()) > self._next or force:
+            save()
+            self._next = time.monotonic() + max(SAVE_SECONDS, 10 * (time.monotonic() - started - 1))
 
 
 def claim_folder(folder: Path, kind: str, /, **fields: Any) -> None:

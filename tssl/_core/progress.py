@@ -1,6 +1,7 @@
 """How long jobs report. The library never prints: callers pass a subclass of `Progress`."""
 
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 
 class Progress:
@@ -22,12 +23,27 @@ class Progress:
 SILENT = Progress()
 
 
+class Phase:
+    """One phase of a job, for a `with` block. Its count never passes its total, which may be a guess."""
+
+    def __init__(self, progress: Progress, label: str, unit: str, total: int, done: int = 0) -> None:
+        self.progress, self.total, self.done = progress, total, done
+        progress.start(label, unit, total, done)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.progress.finish()
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+        self.progress.update(self.done, max(self.done, self.total))
+
+
 def tracked[T](items: Sequence[T], label: str, unit: str, progress: Progress) -> Iterator[T]:
-    """The items, as one phase."""
-    progress.start(label, unit, len(items))
-    try:
-        for done, item in enumerate(items, 1):
+    """Yield the items as one phase."""
+    with Phase(progress, label, unit, len(items)) as phase:
+        for item in items:
             yield item
-            progress.update(done, len(items))
-    finally:
-        progress.finish()
+            phase.advance()

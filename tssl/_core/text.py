@@ -24,6 +24,6 @@ def inert(cell: str) -> str:
     return f"'{cell}" if cell.lstrip()[:1] in FORMULA_SIGNS else cell
 
 
-def some(names: list[str]) -> str:
+def some(names: list[str], most: int = 3) -> str:
     """The first few, for a message."""
-    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)

@@ -1,109 +1,117 @@
 """What an ablation compares: variants, from a study, a grid, a TOML file or all three."""
 
 import tomllib
+import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tssl._core.errors import SettingError, TsslError, check_choice, check_range
-from tssl._core.settings import convert_fields, setting_name
+from tssl._core.settings import Settings, setting_name
 from tssl._core.text import read_text
 from tssl.ablation.studies import STUDIES
-from tssl.bevt.settings import MaskedSettings, masked_settings
-from tssl.cache.spec import ExtractSettings
-from tssl.temporal.settings import TEMPORAL_FIELDS, TemporalSettings, temporal_settings
+from tssl.bevt.settings import MaskedOptions, MaskedSettings
+from tssl.cache.spec import ExtractOptions, ExtractSettings
+from tssl.temporal.custom import NO_CODE, CustomCode, Loss, ModelFactory
+from tssl.temporal.settings import TemporalOptions, TemporalSettings
+from tssl.temporal.tasks.base import PretextTask
 from tssl.video.views import Augmentation
 
 MAX_VARIANTS = 1000
 MAX_SEEDS = 100
 
-_VIEW_FIELDS = tuple(f.name for f in fields(Augmentation))
 _TOKEN_FIELDS = ("encoder", "image_size", "views", "frame_step", "fps", "fit", "precision", "perturbation")
-_STAGE_ONE = ("pretrain_frames", "encoder_steps")
-_MASKED_OPTIONS = ("backbone", "tokenizer", "images")
-_OF_CACHES = (
-    *TEMPORAL_FIELDS,
-    *_VIEW_FIELDS,
-    *_TOKEN_FIELDS,
-    "preset",
-    "feature",
-    "model",
-    "loss",
-    *_STAGE_ONE,
-)
-_OF_MASKED = tuple(
-    name
-    for name in ("pretrain_masked", *_MASKED_OPTIONS, *(f.name for f in fields(MaskedSettings)))
-    if name not in _OF_CACHES
-)
-_NAMES = (*_OF_CACHES, *_OF_MASKED)
+_RUN_OPTIONS = ("overwrite", "tensorboard", "device", "progress", "decoder", "augmentation")
+_OF_MASKED = MaskedOptions.__optional_keys__ - TemporalOptions.__optional_keys__ - set(_TOKEN_FIELDS)
+
+
+class AblationOptions(TemporalOptions, MaskedOptions, ExtractOptions, total=False):
+    feature: str
+    frame_crop: bool
+    frame_colour: bool
+    frame_flip: bool
+    patch: float
+    model: ModelFactory | None
+    loss: Loss | None
+    tasks: Sequence[PretextTask]
+    pretrain_frames: bool
+    encoder_steps: int | None
+    pretrain_masked: bool
+
+
+SETTING_NAMES = [name for name in AblationOptions.__annotations__ if name not in _RUN_OPTIONS]
+
+
+@dataclass(frozen=True)
+class _Choices(Settings):
+    pretrain_frames: bool = False
+    encoder_steps: int | None = None
+    pretrain_masked: bool = False
+    feature: Literal["static", "drift", "temporal", "fused"] | None = None
 
 
 @dataclass(frozen=True)
 class Variant:
     name: str
-    feature: str  # static, drift, temporal or fused
+    feature: str
     settings: TemporalSettings
-    tokens: dict[str, Any] = field(default_factory=dict)  # changes to the cache's ExtractSettings
-    views: dict[str, Any] = field(default_factory=dict)  # and to its Augmentation
-    model: Any = None
-    loss: Any = None
-    pretrain_frames: bool = False  # stage one first trains the encoder on the train rows
-    encoder_steps: int | None = None
-    pretrain_masked: bool = False  # BEVT trains a video model on the train rows, whose features are scored
-    masked: dict[str, Any] = field(default_factory=dict)  # its options
+    tokens: dict[str, Any]  # changes to the cache's ExtractSettings
+    views: dict[str, Any]  # and to its Augmentation
+    code: CustomCode = NO_CODE
+    code_version: str | None = None
+    stage_one: dict[str, Any] | None = None  # its options, if it first trains the encoder on the train rows
+    masked: dict[str, Any] | None = None  # BEVT's options, if it trains a video model on those rows
 
     @property
     def needs_head(self) -> bool:
         return self.feature in ("temporal", "fused")
 
+    @property
+    def trains_encoder(self) -> bool:
+        return self.stage_one is not None or self.masked is not None
+
 
 def named_settings(values: Any, what: str) -> dict[str, Any]:
     if not isinstance(values, Mapping):
         raise SettingError(f"{what} must be a table of settings; got {values!r}")
-    named = {setting_name(name, _NAMES): value for name, value in values.items()}
+    named = {setting_name(name, SETTING_NAMES): value for name, value in values.items()}
     if "seed" in named:
         raise SettingError("a seed is not a variant; give the seeds to run with `seeds`")
     return named
 
 
-def _variant(name: str, changes: dict[str, Any]) -> Variant:
+def _variant(name: str, options: dict[str, Any]) -> Variant:
     def take(names: Sequence[str]) -> dict[str, Any]:
-        return {key: changes.pop(key) for key in names if key in changes}
+        return {key: options.pop(key) for key in names if key in options}
 
-    masked = convert_fields(Variant, take(("pretrain_masked",))).get("pretrain_masked", False)
-    feature, code = changes.pop("feature", "static" if masked else "fused"), take(("model", "loss"))
-    check_choice("feature", feature, ("static", "drift", "temporal", "fused"))
-    if not all(value is None or callable(value) for value in code.values()):
-        raise SettingError("model and loss take Python callables; pass them to tssl.ablate")
-    tokens, views = (
-        convert_fields(ExtractSettings, take(_TOKEN_FIELDS)),
-        convert_fields(Augmentation, take(_VIEW_FIELDS)),
-    )
+    choices, code = _Choices.of(take(_Choices.names())), CustomCode(**take(("model", "loss", "tasks")))
+    tokens, views = ExtractSettings.pick(take(_TOKEN_FIELDS)), Augmentation.pick(take(Augmentation.names()))
     ExtractSettings(**tokens, augmentation=Augmentation(**views))  # refused now, and not after hours
-    stage_one = convert_fields(Variant, take(_STAGE_ONE))
-    if masked:
-        if feature not in ("static", "drift") or code or views or stage_one:
+    version = str(options.pop("code_version", None) or uuid.uuid4().hex)  # without one, code counts as new
+    if choices.pretrain_masked:
+        if choices.feature in ("temporal", "fused") or code != NO_CODE or views or choices.pretrain_frames:
             raise SettingError(f"{name}: a video model takes no head, views or stage one; leave those out")
-        options = take(_MASKED_OPTIONS)
-        masked_settings(**changes)
-        return Variant(
-            name, feature, temporal_settings(), tokens, pretrain_masked=True, masked=options | changes
-        )
-    for setting in changes.keys() & _OF_MASKED:
+        options = {setting_name(key, MaskedOptions.__annotations__): value for key, value in options.items()}
+        MaskedSettings.of(options)
+        options |= {"code_version": version} if callable(options.get("tokenizer")) else {}
+        return Variant(name, choices.feature or "static", TemporalSettings(), tokens, views, masked=options)
+    for setting in options.keys() & _OF_MASKED:
         raise SettingError(f"{name}: {setting} is a setting of masked pretraining; add pretrain_masked=true")
-    settings = temporal_settings(**changes)
-    if not (settings.ofl or settings.tsp or settings.contrast or code.get("loss")):
+    if not code.trains(settings := TemporalSettings.of(options)):
         settings = replace(settings, steps=0)  # every loss off is the untrained head
-    return Variant(name, feature, settings, tokens, views, **code, **stage_one)
+    stage_one = {"preset": options.get("preset", "default"), "steps": choices.encoder_steps}
+    variant = Variant(name, choices.feature or "fused", settings, tokens, views, code, version)
+    return replace(variant, stage_one=stage_one) if choices.pretrain_frames else variant
 
 
 def _label(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return str(list(value) if isinstance(value, tuple) else getattr(value, "__name__", value))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_label, value))}]"
+    return str(value.name if isinstance(value, PretextTask) else getattr(value, "__name__", value))
 
 
 def plan_variants(
@@ -136,9 +144,10 @@ def plan_variants(
 
 def with_baselines(asked: list[Variant], common: Mapping[str, Any]) -> list[Variant]:
     """Static and drift come first, unless they are asked for."""
-    common = {name: value for name, value in named_settings(common, "set").items() if name not in _OF_MASKED}
+    masked = {"pretrain_masked", *_OF_MASKED}
+    common = {name: value for name, value in named_settings(common, "set").items() if name not in masked}
     baselines = plan_variants(None, {name: {"feature": name} for name in ("static", "drift")}, None, common)
-    taken = {v.name for v in asked} | {v.feature for v in asked if not v.pretrain_masked}
+    taken = {v.name for v in asked} | {v.feature for v in asked if v.masked is None}
     return [baseline for baseline in baselines if baseline.name not in taken] + asked
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from tssl._core.artefact import write_file, write_json
 from tssl._core.text import inert
-from tssl.metrics.names import HEADINGS
+from tssl.metrics.names import HEADINGS, heading
 
 _SHOWN = ("r1", "r5", "linear_top1", "map", "ofl_ap", "tsp_top1")
 
@@ -35,12 +35,15 @@ class Ablation:
 
     @property
     def metrics(self) -> list[str]:
-        return [metric for metric in _SHOWN if any(metric in row for row in self.scores.values())]
+        found = dict.fromkeys(metric for row in self.scores.values() for metric in row)
+        return [metric for metric in _SHOWN if metric in found] + [
+            key for key in found if key not in HEADINGS
+        ]
 
     def cells(self) -> list[list[str]]:
         """The table as text, header first."""
         return [
-            ["variant", *(HEADINGS[metric] for metric in self.metrics)],
+            ["variant", *map(heading, self.metrics)],
             *([name, *(str(row.get(m, "")) for m in self.metrics)] for name, row in self.scores.items()),
         ]
 
@@ -79,7 +82,7 @@ class Ablation:
                 if score := row.get(metric):
                     axes.plot(list(score.seeds.values()), [place] * len(score.seeds), "|", color="0.55", ms=9)
                     axes.errorbar(score.mean, place, xerr=score.spread, fmt="o", color="C0", ms=5)
-            axes.set_xlabel(f"{HEADINGS[metric]} (%)")
+            axes.set_xlabel(f"{heading(metric)} (%)")
             axes.grid(color="0.92")
             axes.spines[["top", "right"]].set_visible(False)
         panels[0].set_yticks(range(len(names)), [name[:60] for name in names], parse_math=False)
@@ -104,7 +107,7 @@ def summarise(
     heads: dict[str, list[str]] = defaultdict(list)
     for (name, seed, _), folds in runs.items():
         heads[name] += [fold["head"] for fold in folds if fold["head"]]
-        for metric in HEADINGS:
+        for metric in HEADINGS | dict.fromkeys(key for fold in folds for key in fold.get("pretext", ())):
             if scored := [fold for fold in folds if fold.get(metric) is not None]:
                 pooled = fmean([fold[metric] for fold in scored], [fold["queries"] for fold in scored])
                 values.setdefault(name, {}).setdefault(metric, {}).setdefault(seed, []).append(pooled)

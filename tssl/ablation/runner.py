@@ -4,40 +4,39 @@ Caches, heads and scores are stored under a fingerprint of what decides them. Th
 within one ablation and across several in one folder, and how an interrupted one resumes.
 """
 
+import copy
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from joblib import Parallel, delayed
 
-from tssl._core.artefact import (
-    PathLike,
-    claim_folder,
-    fingerprint,
-    read_json,
-    write_json,
-)
+from tssl._core.artefact import PathLike, claim_folder, fingerprint, read_json, write_json
 from tssl._core.errors import SettingError
 from tssl._core.hardware import core_count, pick_device
 from tssl._core.launch import check_alone
-from tssl._core.progress import SILENT, Progress
-from tssl.ablation.plan import Variant, plan_seeds, plan_variants, read_plan, with_baselines
+from tssl._core.progress import SILENT, Phase, Progress
+from tssl._core.settings import named_options
+from tssl.ablation.plan import AblationOptions, Variant, plan_seeds, plan_variants, read_plan, with_baselines
 from tssl.ablation.report import Ablation, summarise
 from tssl.ablation.studies import STUDIES
-from tssl.ablation.tokens import TokenMaker
+from tssl.ablation.tokens import variant_cache
 from tssl.cache.reader import FeatureCache
-from tssl.datasets.table import Row, match_rows
+from tssl.datasets.table import Row, match_rows, shared_groups
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import Protocol, cross_validation, make_protocol
-from tssl.evaluation.scores import held_out_pretext
+from tssl.evaluation.scores import count_leaks, held_out_pretext
+from tssl.extraction.variants import CacheVariants
 from tssl.features.fusion import feature_mixes
 from tssl.features.readout import cache_components
+from tssl.metrics.names import leak_sentences, score_keys
 from tssl.temporal.batches import derive
+from tssl.temporal.custom import NO_CODE
 from tssl.temporal.settings import READOUT_FIELDS, TemporalSettings
-from tssl.train.identity import code_name
 from tssl.train.temporal import train_head
 
 _SCORES, _HEADS = "scores", "heads"
@@ -55,7 +54,7 @@ class _Fold:
 class _Experiment:
     variant: Variant
     settings: TemporalSettings
-    part: _Fold
+    fold: _Fold
     cache: Path
     head: Path | None
     result: Path
@@ -73,64 +72,47 @@ def _folds(table: PathLike, cache: FeatureCache, folds: int | None, progress: Pr
     )
     description = f"{whole.description}, a head for each"
     return [
-        _Fold(
-            [r for r, kept in zip(whole.rows, fold[0], strict=True) if kept],
-            Protocol(whole.rows, [fold], description),
-        )
-        for fold in whole.folds
+        _Fold(list(compress(whole.rows, f[0])), Protocol(whole.rows, [f], description)) for f in whole.folds
     ]
 
 
-def _plan_run(variant: Variant, seed: int, part: _Fold, cache: FeatureCache, out: Path) -> _Experiment:
-    settings, protocol, head = replace(variant.settings, seed=seed), part.protocol, None
-    decides: list[Any] = [
-        cache.fingerprint(protocol.video_ids),
-        [vars(row) for row in protocol.rows],
-        [asked.tolist() for _, asked in protocol.folds],
-        variant.feature,
-    ]
+def _experiment(variant: Variant, seed: int, fold: _Fold, cache: FeatureCache, out: Path) -> _Experiment:
+    settings, protocol, head = replace(variant.settings, seed=seed), fold.protocol, None
+    rows, queries = [vars(row) for row in protocol.rows], [asked.tolist() for _, asked in protocol.folds]
+    decides: list[Any] = [cache.fingerprint(protocol.video_ids), rows, queries, variant.feature]
     if variant.needs_head:
-        ids = [row.video for row in part.train]
+        ids, groups = [row.video for row in fold.train], [row.group for row in fold.train]
         settings = derive(settings, cache, ids)  # so that `auto` and its value share a head
         training = {key: value for key, value in asdict(settings).items() if key not in READOUT_FIELDS}
-        code = [code_name(variant.model), code_name(variant.loss)]
-        head = (
-            out
-            / _HEADS
-            / fingerprint([cache.fingerprint(ids), [row.group for row in part.train], training, code])
+        # Variants may differ in nothing but their code, which only their names tell apart.
+        code = (
+            [None, None]
+            if variant.code == NO_CODE
+            else [variant.name, variant.code_version, variant.code.names()]
         )
+        head = out / _HEADS / fingerprint([cache.fingerprint(ids), groups, training, code])
         decides += [head.name, asdict(settings)]
     return _Experiment(
-        variant, settings, part, cache.path, head, out / _SCORES / f"{fingerprint(decides)}.json"
+        variant, settings, fold, cache.path, head, out / _SCORES / f"{fingerprint(decides)}.json"
     )
 
 
 def _carry_out(runs: list[_Experiment], device: str) -> None:
-    """Runs that share a head, so that no two processes train the same one."""
+    """These runs share a head, so that no two processes train the same one."""
     cache = FeatureCache.open(runs[0].cache)
     for run in runs:
-        variant, protocol, head = run.variant, run.part.protocol, None
+        variant, protocol, head = run.variant, run.fold.protocol, None
         scores: dict[str, Any] = {"queries": len(protocol.queries)}
         if run.head is not None:
-            head = train_head(
-                cache,
-                run.part.train,
-                run.settings,
-                run.head,
-                model=variant.model,
-                loss=variant.loss,
-                device=device,
-            )
+            options = vars(run.settings) | {"code_version": variant.code_version, "device": device}
+            # A loss or task with parameters is copied, so that each run starts from the same ones.
+            head = train_head(cache, run.head, run.fold.train, copy.deepcopy(variant.code), options)
             pretext = held_out_pretext(head, cache, protocol.queries)
-            scores |= {
-                key: pretext[key]
-                for key, on in (("ofl_ap", run.settings.ofl), ("tsp_top1", run.settings.tsp))
-                if on
-            }
-        components = cache_components(cache, protocol.video_ids, head)
-        outcome = Outcome.of(
-            components, feature_mixes(head, cache)[variant.feature], protocol, pick_device(device)
-        )
+            trained = tuple(f"{task.name}_" for task in head.model.tasks if task.weight)
+            scores["pretext"] = [key for key in score_keys(pretext) if key.startswith(trained)]
+            scores |= {key: pretext[key] for key in scores["pretext"]}
+        components, mixes = cache_components(cache, protocol.video_ids, head), feature_mixes(head, cache)
+        outcome = Outcome.of(components, mixes[variant.feature], protocol, pick_device(device))
         write_json(run.result, scores | outcome.scores())
 
 
@@ -144,15 +126,12 @@ def _carry_out_all(runs: list[_Experiment], jobs: int | None, device: str, progr
     # A small head is too little work for two threads, so each core trains its own.
     jobs = jobs or (core_count() if pick_device(device).type == "cpu" else 1)
     parallel = Parallel(n_jobs=max(1, min(jobs, len(work))), return_as="generator_unordered", batch_size=1)
-    progress.start("Ablating", "runs", total, total - len(work))
-    try:
-        finished = parallel(delayed(_carry_out)(list(group.values()), device) for group in work.values())
-        for done, _ in enumerate(finished, total - len(work) + 1):
-            progress.update(done, total)
-    finally:
-        progress.finish()
+    with Phase(progress, "Ablating", "runs", total, total - len(work)) as phase:
+        for _ in parallel(delayed(_carry_out)(list(group.values()), device) for group in work.values()):
+            phase.advance()
 
 
+@named_options
 def ablate(
     cache: PathLike | FeatureCache,
     dataset: PathLike | Sequence[PathLike],
@@ -166,9 +145,7 @@ def ablate(
     folds: int | None = None,
     videos: PathLike | None = None,
     jobs: int | None = None,
-    device: str = "auto",
-    progress: Progress = SILENT,
-    **settings: Any,
+    **settings: Unpack[AblationOptions],
 ) -> Ablation:
     """Compare variants, and write `results.md`, `.csv`, `.json` and `.png` into `out`.
 
@@ -177,51 +154,46 @@ def ablate(
     head for each. `folds` cross-validates on the train rows alone, which is how to choose a setting.
     """
     check_alone("ablate")
+    device, progress = settings.pop("device", "auto"), settings.pop("progress", SILENT)
     plan = read_plan(Path(config)) if config is not None else {"set": {}, "grid": {}, "variants": {}}
     study, folds = study or plan.get("study"), plan.get("folds") if folds is None else folds
-    asked = plan_variants(
-        study,
-        plan["variants"] | dict(variants or {}),
-        plan["grid"] | dict(grid or {}),
-        plan["set"] | settings,
-    )
-    asked = with_baselines(asked, plan["set"] | settings)
+    common, rows = {**plan["set"], **settings}, {**plan["variants"], **(variants or {})}
+    asked = with_baselines(plan_variants(study, rows, {**plan["grid"], **(grid or {})}, common), common)
     seed_list = plan_seeds(plan.get("seeds", 3) if seeds is None else seeds)
     base, out = FeatureCache.open(cache), Path(out)
-    tables = list(dataset) if isinstance(dataset, list | tuple) else [dataset]
-    parts = [_folds(table, base, folds, progress) for table in tables]  # type: ignore[arg-type]
+    paths = [dataset] if isinstance(dataset, str | os.PathLike) else dataset
+    tables = [_folds(path, base, folds, progress) for path in paths]
     claim_folder(out, "ablation")
     (out / _SCORES).mkdir(exist_ok=True)
 
-    ids = {video for table in parts for part in table for video in part.protocol.video_ids}
-    runs: dict[tuple[str, int, int], list[_Experiment]] = {}
-    notes, maker = [], TokenMaker(base, ids, videos, out, device, progress)
+    ids = {video for table in tables for fold in table for video in fold.protocol.video_ids}
+    caches, runs = CacheVariants(base, ids, videos, out, device, progress), defaultdict(list)
+    notes = [" + ".join(dict.fromkeys(table[0].protocol.description for table in tables))]
+    notes[0] += f"; the mean of {len(tables)} tables." if len(tables) > 1 else "."
     for variant in asked:
-        seeded = seed_list if variant.needs_head or variant.pretrain_masked else seed_list[:1]
-        for (number, table), seed in product(enumerate(parts), seeded):
-            runs[variant.name, seed, number] = [
-                _plan_run(variant, seed, part, maker.cache(variant, part.train, seed), out) for part in table
-            ]
-        skips = runs[variant.name, seed_list[0], 0][0].settings.skips
-        if variant.settings.skips not in (None, skips):
+        seeded = variant.needs_head or variant.trains_encoder
+        shared = None if variant.trains_encoder else variant_cache(caches, variant, [], 0)
+        for (number, table), seed in product(enumerate(tables), seed_list[: None if seeded else 1]):
+            for fold in table:
+                tokens = shared or variant_cache(caches, variant, fold.train, seed)
+                runs[variant.name, seed, number].append(run := _experiment(variant, seed, fold, tokens, out))
+                notes += leak_sentences(count_leaks(tokens, fold.protocol, None, SILENT))
+        if variant.settings.skips not in (None, skips := run.settings.skips):
             notes.append(
                 f"{variant.name}: most videos are too short for its skips, so TSP used {list(skips or ())}."
             )
+    for table in tables:
+        shared_groups(table[0].protocol.rows, progress)
     _carry_out_all([run for group in runs.values() for run in group], jobs, device, progress)
 
-    if any(not row.split for row in parts[0][0].train) and folds is None:
+    if any(not row.split for row in tables[0][0].train) and folds is None:
         notes.append("Each head trained on the query videos too, without labels; --folds keeps them apart.")
+    scores = {
+        key: [read_json(run.result) | {"head": run.head and run.head.name} for run in group]
+        for key, group in runs.items()
+    }
     result = summarise(
-        STUDIES[study.lower()].title if study else "Ablation",
-        [
-            " + ".join(dict.fromkeys(table[0].protocol.description for table in parts))
-            + (f"; the mean of {len(parts)} tables." if len(parts) > 1 else "."),
-            *notes,
-        ],
-        {
-            key: [read_json(run.result) | {"head": run.head and run.head.name} for run in group]
-            for key, group in runs.items()
-        },
+        STUDIES[study.lower()].title if study else "Ablation", list(dict.fromkeys(notes)), scores
     )
     result.write(out)
     return result

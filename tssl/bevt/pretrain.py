@@ -4,46 +4,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-import numpy as np
-import torch
-from torch import nn
-
-from tssl._core import ranks
-from tssl._core.artefact import PathLike, read_manifest, write_manifest
-from tssl._core.progress import SILENT, Progress
+from tssl._core.artefact import PathLike
+from tssl._core.settings import named_options
 from tssl.bevt.model import MaskedModel
-from tssl.bevt.settings import MaskedSettings, masked_settings
+from tssl.bevt.settings import MaskedOptions, MaskedSettings
 from tssl.bevt.targets import CODEBOOK, PRIMING_CROPS, choose_tokenizer, fit_codebook, sample_crops
 from tssl.bevt.tasks import StreamObjective, TwoStreams
 from tssl.bevt.tokenizer import Tokenizer
-from tssl.datasets.table import Row
+from tssl.datasets.table import Row, train_rows
 from tssl.encoders.files import VIDEO_MODEL
 from tssl.encoders.video.base import VideoBackbone
 from tssl.encoders.video.loading import as_backbone
 from tssl.temporal import samplers
 from tssl.train.collection import Collection
 from tssl.train.loader import Loader, augmenter
-from tssl.train.loop import CHECKPOINT, Schedule, autocast, seeded, train
-from tssl.train.run import FIRST_PHASE, begin, status_of
-from tssl.train.start import (
-    TOKEN_OPTIONS,
-    Start,
-    clip_window,
-    data_fingerprint,
-    divide,
-    enough_rows,
-    pretraining_videos,
-    sources_of,
-)
+from tssl.train.loop import Schedule, autocast, seeded
+from tssl.train.run import FIRST_PHASE, TrainingRun
+from tssl.train.start import Start, clip_window, data_fingerprint, enough_rows, sources_of
 from tssl.train.trainable import unfuse_attention, write_encoder
-from tssl.video.sources import Source, find_images
+from tssl.video.sources import Source, find_images, find_videos
 from tssl.video.views import Augmentation
 
 _WARM_UP = 10 / 150  # of the steps, as in the authors' configuration
-
-type Splits = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -62,26 +46,25 @@ class MaskedEncoder:
         return str(self.path)
 
 
-def _schedule(settings: MaskedSettings, epoch_clips: int, **options: Any) -> Schedule:
-    made = Schedule.of(
-        settings, epoch_clips, encoder_rate=settings.encoder_rate, clip_norm=settings.clip_norm
-    )
-    return replace(made, warmup=round(_WARM_UP * made.steps), measure_every=2 * made.measure_every, **options)
+def _schedule(objective: StreamObjective, epoch_clips: int, title: str) -> Schedule:
+    schedule = Schedule.of(objective.settings, epoch_clips)
+    schedule.warmup, schedule.measure_every = round(_WARM_UP * schedule.steps), 2 * schedule.measure_every
+    schedule.clip_norm, schedule.title = objective.settings.clip_norm, title
+    return schedule
 
 
 @contextmanager
 def make_streams(
     backbone: VideoBackbone,
     tokenizer: Tokenizer,
-    videos: tuple[Collection, Splits],
-    images: tuple[Collection, Splits],
+    clips: Collection,
+    stills: Collection,
     settings: MaskedSettings,
     codebook: Path,
     resumes: bool = False,
 ) -> Iterator[TwoStreams]:
-    (clips, splits), (stills, image_splits), device = videos, images, tokenizer.device
-    window = clip_window(backbone, settings.window, clips.fps)
-    steps = settings.total_steps(samplers.epoch_clips(clips.lengths[splits["train"]], window))
+    window, device = clip_window(backbone, settings.window, clips.fps), tokenizer.device
+    steps = settings.total_steps(samplers.epoch_clips(clips.train_lengths, window))
     for_images = settings.for_images(steps)
     tokenizer = replace(tokenizer, crops=steps * settings.batch * backbone.frames)
     with seeded(settings.seed):
@@ -89,114 +72,78 @@ def make_streams(
     unfuse_attention(model, device)
     crop = augmenter(backbone.info.image_size, Augmentation(frame_crop=False), colour=False)
     with Loader(clips, crop, device) as clip_loader, Loader(stills, crop, device) as image_loader:
-        crops = sample_crops(tokenizer, clip_loader, splits["train"], settings.seed)
+        crops = sample_crops(tokenizer, clip_loader, settings.seed)
         clips.progress.note(f"Preparing {tokenizer.vocabulary:,} tokens on {len(crops):,} crops.")
         fit_codebook(tokenizer, crops, settings.seed, codebook, resumes)
         crops = crops[:: -(-len(crops) // PRIMING_CROPS)].clone()
         tokens = tokenizer(crops)
         with autocast(device, settings):
             model.prime(crops, tokens)
+        image = StreamObjective(tokenizer, 1, model, image_loader, for_images, window)
+        video = StreamObjective(tokenizer, backbone.frames, model, clip_loader, settings, window)
         yield TwoStreams(
-            model,
-            StreamObjective(tokenizer, 1, model, image_loader, image_splits, for_images, window),
-            StreamObjective(tokenizer, backbone.frames, model, clip_loader, splits, settings, window),
-            settings.video_weight,
-            (for_images.steps or 0) * settings.accumulate,
+            model, image, video, settings.video_weight, (for_images.steps or 0) * settings.accumulate
         )
 
 
-def _train_phases(
-    streams: TwoStreams, out: Path, device: torch.device, progress: Progress, tensorboard: bool
-) -> dict[str, Any]:
+def _train_phases(streams: TwoStreams, run: TrainingRun) -> dict[str, Any]:
     """The first phase keeps its last checkpoint, so a run that resumes in the second passes it at once."""
-    alone = _schedule(streams.image.settings, 1, title="Training on images", saves_end=True)
-    if alone.steps:
-        train(streams.image, alone, out / FIRST_PHASE, device, progress, tensorboard)
+    if (alone := _schedule(streams.image, 1, "Training on images")).steps:
+        run.train(streams.image, replace(alone, saves_end=True), FIRST_PHASE)
     streams.model.inflate()
-    joint = _schedule(streams.video.settings, streams.video.epoch_clips, title="Training both streams")
-    return train(streams, joint, out, device, progress, tensorboard)[1]
+    return run.train(streams, _schedule(streams.video, streams.video.epoch_clips, "Training both streams"))[1]
 
 
 def _image_rows(images: PathLike | None, settings: MaskedSettings) -> tuple[list[Source], list[Row]]:
-    sources = [] if images is None else find_images(images)
-    joint = settings.step_range[1] if settings.steps is None else settings.steps
-    both = replace(alone := settings.for_images(joint), steps=joint + (alone.steps or 0))
+    sources, alone = [] if images is None else find_images(images), settings.for_images(settings.most_steps)
+    both = replace(alone, steps=settings.most_steps + alone.most_steps)
     return sources, enough_rows([Row(source.id) for source in sources], both)
 
 
-def train_masked(
-    sources: list[Source],
-    rows: list[Row],
-    out: Path,
-    *,
-    images: PathLike | None = None,
-    tokenizer: PathLike | nn.Module | None = None,
-    backbone: str | None = None,
-    overwrite: bool = False,
-    tensorboard: bool = False,
-    device: str = "auto",
-    progress: Progress = SILENT,
-    **options: Any,
-) -> MaskedEncoder:
-    settings = masked_settings(**{k: v for k, v in options.items() if k not in TOKEN_OPTIONS})
-    rows, (pictures, image_rows) = enough_rows(rows, settings), _image_rows(images, settings)
-    start, where = Start.load(options, out, progress, backbone), ranks.join(device)
-    model = as_backbone(start.encoder, settings.frames)
-    chosen, identity = choose_tokenizer(tokenizer, model, settings, where, progress)
-    about = {"method": "masked", "start": start.spec.token_space(), "tokenizer": identity}
-    data = [data_fingerprint(rows, sources), data_fingerprint(image_rows, pictures)]
-    status = status_of(out, "encoder", about | asdict(settings), data, overwrite)
-    if status == "finished":
-        progress.note(f"{out} is already trained.")
-        stored = read_manifest(out, "encoder")
-        return MaskedEncoder(out, stored["kept"], stored["skipped"])
-
-    stored = about | {"encoder": start.spec.encoder.name, "asked": asdict(settings), "data": data}
-    begin(out, "encoder", stored | {"weights": None}, status)
-    (out / FIRST_PHASE).mkdir(exist_ok=True)
-    clips = stills = Collection.of(sources_of(rows, sources), start.spec, out, progress)
-    splits = image_splits = divide(rows, clips, settings.holdout)
-    if pictures:
-        stills = Collection.of(
-            sources_of(image_rows, pictures), start.spec, out / FIRST_PHASE, progress, "images"
-        )
-        image_splits = divide(image_rows, stills, settings.holdout)
-    with make_streams(
-        model,
-        chosen,
-        (clips, splits),
-        (stills, image_splits),
-        settings,
-        out / CODEBOOK,
-        status == "unfinished",
-    ) as streams:
-        stored["kept"] = _train_phases(streams, out, where, progress, tensorboard)
-    stored["skipped"] = stills.skipped | clips.skipped
-
-    def finish() -> None:
-        (out / VIDEO_MODEL).mkdir(exist_ok=True)
-        write_encoder(out / VIDEO_MODEL, model)
-        write_manifest(out, "encoder", **stored, weights=write_encoder(out, model.image_encoder()))
-        for folder in (out, out / FIRST_PHASE):
-            (folder / CHECKPOINT).unlink(missing_ok=True)
-
-    ranks.on_first(finish)
-    return MaskedEncoder(out, stored["kept"], stored["skipped"])
-
-
+@named_options
 def pretrain_masked(
-    videos: PathLike,
+    videos: PathLike | list[Source],
     out: PathLike,
     *,
-    dataset: PathLike | None = None,
-    progress: Progress = SILENT,
-    **options: Any,
+    dataset: PathLike | list[Row] | None = None,
+    **options: Unpack[MaskedOptions],
 ) -> MaskedEncoder:
-    """BEVT: train an image encoder and a video model on masked tokens into `out`, or resume the run there.
+    """Train an image encoder and a video model by BEVT into `out`, or resume the run that is there.
 
-    `options` are those of `pretrain_frames`, with the fields of `MaskedSettings`; `backbone` ("swin" or
-    "timesformer"); `images`, a folder to use in place of the videos' frames; and `tokenizer`, the file of
-    DALL-E's encoder or a module from [image, 3, size, size] in [0, 1] to [image, row, column] tokens.
+    `backbone` is "swin" or "timesformer", and `images` is a folder to use in place of the videos' frames.
+    `tokenizer` is DALL-E's encoder file, or a module from [image, 3, size, size] in [0, 1] to token maps.
     """
-    sources, rows = pretraining_videos(videos, dataset, progress)
-    return train_masked(sources, rows, Path(out), progress=progress, **options)
+    settings, run, sources = (
+        MaskedSettings.of(options),
+        TrainingRun(out, "encoder", options),
+        find_videos(videos),
+    )
+    rows = enough_rows(train_rows(dataset, [source.id for source in sources], run.progress), settings)
+    pictures, image_rows = _image_rows(options.get("images"), settings)
+    start, own = Start.load(options, out), options.get("tokenizer")
+    model = as_backbone(start.encoder, settings.frames)
+    tokenizer, name = choose_tokenizer(own, model, settings, run.device, run.progress)
+    identity = {"method": "masked", "start": start.spec.token_space(), "tokenizer": name}
+    data = [data_fingerprint(rows, sources), data_fingerprint(image_rows, pictures)]
+    if stored := run.stored_result(asdict(settings), identity, data, custom_code=callable(own)):
+        return MaskedEncoder(run.folder, stored["kept"], stored["skipped"])
+
+    run.begin(encoder=start.spec.encoder.name)
+    (first_phase := run.folder / FIRST_PHASE).mkdir(exist_ok=True)
+    clips = stills = Collection(sources_of(rows, sources), start.spec, run.folder, run.progress)
+    clips.split(rows, settings.holdout)
+    if pictures:
+        stills = Collection(sources_of(image_rows, pictures), start.spec, first_phase, run.progress)
+        stills.split(image_rows, settings.holdout, "images")
+    with make_streams(
+        model, tokenizer, clips, stills, settings, run.folder / CODEBOOK, run.resumes
+    ) as streams:
+        result = MaskedEncoder(run.folder, _train_phases(streams, run), stills.skipped | clips.skipped)
+
+    def write() -> str:
+        result.video.mkdir(exist_ok=True)
+        write_encoder(result.video, model)
+        return write_encoder(run.folder, model.image_encoder())
+
+    run.finish(write, kept=result.kept, skipped=result.skipped, trained_on=clips.trained_on())
+    return result

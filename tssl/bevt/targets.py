@@ -1,6 +1,7 @@
 """The tokenizer of a run: checked before anything is written, and fitted once the videos are known."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from tssl._core import ranks
-from tssl._core.artefact import PathLike, file_digest, write_file
+from tssl._core.artefact import file_digest, write_file
 from tssl._core.errors import SettingError, TsslError
-from tssl._core.progress import Progress
+from tssl._core.progress import Phase, Progress
 from tssl.bevt import codebook, dalle
 from tssl.bevt.codebook import Codebook
 from tssl.bevt.settings import MaskedSettings
@@ -26,7 +27,7 @@ _VIDEOS_AT_ONCE = 32
 
 
 def choose_tokenizer(
-    given: PathLike | nn.Module | None,
+    given: Any,
     backbone: VideoBackbone,
     settings: MaskedSettings,
     device: torch.device,
@@ -54,23 +55,20 @@ def choose_tokenizer(
     return tokenizer, f"DALL-E {file_digest(Path(given))}"
 
 
-def sample_crops(tokenizer: Tokenizer, loader: Loader, videos: np.ndarray, seed: int) -> Tensor:
+def sample_crops(tokenizer: Tokenizer, loader: Loader, seed: int) -> Tensor:
     """Enough for a codebook and for priming, from as many of the videos as may be. All ranks get the same."""
     book, rng, progress = tokenizer.module, np.random.default_rng(seed), loader.collection.progress
     count = book.crops_to_fit if isinstance(book, Codebook) else min(PRIMING_CROPS, tokenizer.vocabulary)
-    videos = rng.permutation(videos)[: max(2, count)]
+    videos = rng.permutation(loader.collection.splits["train"])[: max(2, count)]
     frames = rng.integers(
-        loader.collection.lengths[videos, None, None], size=(len(videos), -(-count // len(videos)), 1)
+        loader.collection.clock.lengths[videos, None, None], size=(len(videos), -(-count // len(videos)), 1)
     )
-    progress.start("Sampling frames", "videos", len(videos))
     found = []
-    try:
+    with Phase(progress, "Sampling frames", "videos", len(videos)) as phase:
         for rows in np.array_split(np.arange(len(videos)), max(1, len(videos) // _VIDEOS_AT_ONCE)):
             own, plan = loader.crops(BatchPlan(f"sample/{seed}/{rows[0]}", videos[rows], frames[rows]))
             found.append(ranks.gather(own.to(loader.device), len(plan.videos)).flatten(0, 2).cpu())
-            progress.update(int(rows[-1]) + 1, len(videos))
-    finally:
-        progress.finish()
+            phase.advance(len(rows))
     return torch.cat(found)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from tssl._core import ranks
 from tssl.bevt.masks import nearest_visible, tube_mask
 from tssl.bevt.tokenizer import Tokenizer
+from tssl.datasets.folds import VALIDATION
 from tssl.temporal import samplers
 from tssl.train.loader import BatchPlan
 from tssl.train.pixels import PixelObjective
@@ -25,7 +26,7 @@ def masked_tokens(tokens: Tensor, mask: Tensor) -> Tensor:
 class StreamObjective(PixelObjective):
     """One stream. That of the images has clips of one frame, and takes several from a video if it must."""
 
-    measured_videos: ClassVar = {"train": 8, "unseen": 32}  # a clip is costly, and has hundreds of targets
+    measured_videos: ClassVar = {"train": 8, VALIDATION: 32}  # a clip is costly, and has hundreds of targets
 
     def __init__(self, tokenizer: Tokenizer, frames: int, *arguments: Any) -> None:
         self.tokenizer, self.frames = tokenizer, frames
@@ -44,7 +45,7 @@ class StreamObjective(PixelObjective):
         clips = crops.flatten(0, 1)
         mask = torch.from_numpy(plan.targets["mask"][ranks.own_rows(len(plan.videos))]).flatten(0, 1)
         needed = mask.any((2, 3)).repeat_interleave(self.frames // mask.shape[1], 1) | (
-            plan.key in self.splits
+            plan.key in self.measured_videos
         )
         tokens = torch.zeros(*clips.shape[:2], *mask.shape[2:], dtype=torch.long)
         with torch.autocast(self.device.type, enabled=False):
@@ -92,6 +93,10 @@ class TwoStreams:
     video: StreamObjective
     video_weight: float
     first_batch: int  # of the images, so that they go on where the image stream alone ended
+
+    @property
+    def validation_videos(self) -> int:
+        return self.video.validation_videos
 
     def loss(self, batch: int) -> Tensor:
         loss = self.image.loss(self.first_batch + batch)

@@ -12,7 +12,7 @@ from tssl._core.errors import SettingError, check_range, first_line
 from tssl.bevt.settings import MAX_VOCABULARY
 from tssl.engines.base import Engine, TorchEngine
 from tssl.engines.choice import float_engine
-from tssl.train.identity import code_name
+from tssl.temporal.custom import code_name
 from tssl.video import render
 
 
@@ -75,4 +75,4 @@ def own_tokenizer(
     if found[0] != [2, grid, grid] or tokens.is_floating_point():
         raise SettingError(f"the tokenizer must take {expected}; it gave {found[0]} of {found[1]}")
     weights = [value.double().sum().item() for value in module.state_dict().values()]
-    return Tokenizer(wrapped, size, vocabulary, device), f"{code_name(type(module))} {fingerprint(weights)}"
+    return Tokenizer(wrapped, size, vocabulary, device), f"{code_name(module)} {fingerprint(weights)}"

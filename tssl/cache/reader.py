@@ -19,7 +19,7 @@ from tssl._core.errors import TsslError
 from tssl.cache.parts import Part, read_parts, token_checks
 from tssl.cache.records import SETTINGS, Catalogue, catalogue
 from tssl.cache.spec import CacheSpec
-from tssl.video.clock import Clock
+from tssl.video.clock import Clock, in_step, median_fps
 
 _MAX_OPEN_PARTS = 10_000  # Linux allows a process 65,530 maps
 
@@ -45,7 +45,7 @@ def _open_parts_allowed(parts: int) -> int:
 class FeatureCache:
     """The videos that were complete when the cache was opened, in order of their ids."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, only: Iterable[str] | None = None) -> None:
         self.path = path
         self.spec, self.trials = read_spec(path)
         self.views, self.dim = self.spec.settings.views, self.spec.encoder.dim
@@ -53,6 +53,8 @@ class FeatureCache:
         self._clocks: dict[float | None, Clock] = {}
         self._left: set[str] = set()  # videos whose tokens a compaction has freed since
         self.catalogue = self._read()
+        for video in () if only is None else self.catalogue.videos.keys() - only:
+            del self.catalogue.videos[video]
         self.video_ids: list[str] = list(self.catalogue.videos)
         self.frame_counts = np.array([v.frames for v in self.catalogue.videos.values()], dtype=np.int64)
 
@@ -60,8 +62,14 @@ class FeatureCache:
     def open(cls, path: PathLike | FeatureCache) -> FeatureCache:
         return path if isinstance(path, FeatureCache) else cls(Path(path))
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return FeatureCache, (self.path,)  # another process maps the files for itself
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process maps the files for itself, and must find the same videos at the same indices."""
+        return _reopened, (self.path.absolute(), self.video_ids, self.fingerprint())
+
+    def check_filled(self) -> FeatureCache:
+        if not len(self):
+            raise TsslError(f"{self.path} holds no videos; run `tssl extract` first")
+        return self
 
     def __len__(self) -> int:
         return len(self.video_ids)
@@ -161,13 +169,16 @@ class FeatureCache:
     def rate(self, video_ids: Iterable[str]) -> float:
         """The median of these videos' kept frames per second."""
         videos = self.positions(video_ids)
-        videos = videos[self._last_seconds[videos] > 0]
-        rates = np.sort((self.frame_counts[videos] - 1) / self._last_seconds[videos])
-        return round(float(rates[(len(rates) - 1) // 2]), 2) or 0.01 if len(rates) else 1.0
+        return median_fps(self.frame_counts[videos], self._last_seconds[videos])
 
     def clock(self, rate: float | None) -> Clock:
         if rate not in self._clocks:
-            self._clocks[rate] = Clock(self, rate)
+            uneven = (
+                (index, self.timestamps(video))
+                for index, (video, revision) in enumerate(self.catalogue.videos.items())
+                if not all(in_step(r.shortest, r.longest, rate) for r in revision.records if r.longest)
+            )
+            self._clocks[rate] = Clock(self.frame_counts, uneven, rate)
         return self._clocks[rate]
 
     @cached_property
@@ -219,6 +230,11 @@ class FeatureCache:
         """A digest of the source video's content."""
         return self.catalogue.videos[video_id].source.digest
 
+    def among(self, video_ids: Iterable[str], digests: Iterable[str]) -> np.ndarray:
+        """Return a mask of those of these videos whose content has one of the digests."""
+        digests = set(digests)
+        return np.array([self.digest(video) in digests for video in video_ids], bool)
+
     def fingerprint(self, video_ids: Iterable[str] | None = None) -> str:
         """Changes when the settings, the set of videos or any of their content does."""
         ids = self.video_ids if video_ids is None else video_ids
@@ -247,3 +263,9 @@ class FeatureCache:
             "bytes": sum(part.size for part in self.parts.values()),
             "trials": self.trials,
         }
+
+
+def _reopened(path: Path, video_ids: list[str], expected: str) -> FeatureCache:
+    if (cache := FeatureCache(path, video_ids)).fingerprint() != expected:
+        raise TsslError(f"videos of {path} have changed or left since it was pickled; open it again")
+    return cache

@@ -13,13 +13,20 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tssl._core.artefact import STALE_SECONDS, claim_folder, fingerprint, new_folder, publish, read_json
+from tssl._core.artefact import (
+    STALE_SECONDS,
+    SaveTimer,
+    claim_folder,
+    fingerprint,
+    new_folder,
+    publish,
+    read_json,
+)
 from tssl.cache import arrays
 from tssl.cache.parts import table_checksum, token_checks
 from tssl.cache.records import COLUMNS, INCOMING, PARTS, SETTINGS, Record
 from tssl.cache.spec import CacheSpec
 
-PART_SECONDS = 50.0  # so that a kill loses less than a minute
 PART_BYTES = 256 * 2**20
 RUN_BYTES = 4 * 2**20  # the most that one video keeps in memory
 _HOST = fingerprint(platform.node())[:6]
@@ -63,7 +70,7 @@ class CacheWriter:
     """Takes the frames of several videos at once, each in order. Writers share nothing with each other."""
 
     def __init__(self, path: Path, spec: CacheSpec) -> None:
-        self._path = path
+        self._path, self._timer = path, SaveTimer()
         self._row_shape = (spec.settings.views, spec.encoder.dim)
         self._runs: dict[str, _PendingRecord] = {}
         self._file: BinaryIO | None = None
@@ -95,7 +102,6 @@ class CacheWriter:
         self._seconds: list[np.ndarray] = []
         self._checks: list[np.ndarray] = []
         self._rows = 0
-        self._deadline = time.monotonic() + PART_SECONDS
 
     def begin(self, video: str, revision: int, first: int, path: str, stamp: str, digest: str) -> None:
         self._runs[video] = _PendingRecord(
@@ -112,8 +118,7 @@ class CacheWriter:
             self._write(run, ends)
         if ends:
             del self._runs[video]
-        if time.monotonic() > self._deadline or (self._file and self._file.tell() >= PART_BYTES):
-            self.flush()
+        self._timer.save_if_due(self.flush, force=self._file is not None and self._file.tell() >= PART_BYTES)
         self._busy = False
 
     def abandon(self, video: str) -> None:

@@ -1,13 +1,15 @@
 """Dividing videos without ever dividing a group."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
 from tssl._core.artefact import fingerprint
 from tssl.datasets.table import Row
 
-MAX_HELD_OUT = 500
+VALIDATION = "unseen"  # what manifests and metrics files call the validation split
+MAX_HELD_OUT = 500  # videos, unless more than a tenth is asked for
 
 
 def group_folds(groups: Sequence[str], count: int, seed: int = 0) -> list[np.ndarray]:
@@ -22,10 +24,14 @@ def group_folds(groups: Sequence[str], count: int, seed: int = 0) -> list[np.nda
 
 
 def hold_out(rows: list[Row], share: float) -> dict[str, list[str]]:
-    """Ids under "train" and "unseen": whole groups, the same for every seed. Too few groups leave none."""
+    """Split the ids into train and validation by whole groups, the same way for every seed."""
     ids, groups = np.array([row.video for row in rows]), [row.group for row in rows]
     if not share or len(set(groups)) < 3:
         return {"train": ids.tolist()}
-    folds = group_folds(groups, max(2, round(1 / share), len(rows) // MAX_HELD_OUT))
-    held = folds[-1] if folds[-1].mean() <= 2 * share else min(folds, key=np.sum)  # groups may be lopsided
-    return {"train": ids[~held].tolist(), "unseen": ids[held].tolist()}
+    count = Fraction(share).limit_denominator(20).denominator  # 0.4 is two folds of five
+    folds = group_folds(groups, count if share > 0.1 else max(round(1 / share), len(rows) // MAX_HELD_OUT))
+    taken = min(max(1, round(share * len(folds))), len(folds) - 1)
+    held = np.any(folds[-taken:], axis=0)
+    if held.mean() > 2 * share:  # one group is much larger than the others
+        held = np.any(sorted(folds, key=np.sum)[:taken], axis=0)
+    return {"train": ids[~held].tolist(), VALIDATION: ids[held].tolist()}

@@ -14,6 +14,7 @@ from tssl._core.artefact import PathLike
 from tssl._core.errors import TsslError
 from tssl._core.progress import Progress
 from tssl._core.text import FORMULA_SIGNS, inert, read_text, some
+from tssl.metrics.names import leak_sentences
 from tssl.video.sources import VIDEO_SUFFIXES
 
 COLUMNS = ("video", "label", "split", "group", "gait")
@@ -176,8 +177,19 @@ def match_rows(table: PathLike, video_ids: Sequence[str], progress: Progress) ->
     return [matched[video] for video in sorted(matched)]
 
 
-def train_rows(table: PathLike, video_ids: Sequence[str], progress: Progress) -> list[Row]:
-    """What pretraining may read: the train rows, or all rows of a table without splits."""
+def shared_groups(rows: Sequence[Row], progress: Progress) -> list[str]:
+    """Return the groups that have both train rows and other rows, and name them in a note."""
+    train = {row.group for row in rows if row.split == "train"}
+    if shared := sorted(train.intersection(row.group for row in rows if row.split != "train")):
+        (sentence,) = leak_sentences({"groups_in_train_and_test": len(shared)})
+        progress.note(f"{sentence} They are: {some(shared, 50)}")
+    return shared
+
+
+def train_rows(table: PathLike | list[Row] | None, video_ids: Sequence[str], progress: Progress) -> list[Row]:
+    """Return what pretraining may read: a table's train rows, or every video if there are no splits."""
+    if table is None or isinstance(table, list):
+        return table or [Row(video) for video in video_ids]
     rows = [row for row in match_rows(table, video_ids, progress) if row.split in ("train", "")]
     if not rows:
         raise TsslError(f"{table} has no train row that names one of the videos; check its split column")

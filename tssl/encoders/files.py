@@ -5,18 +5,20 @@ import os
 import re
 import shutil
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read once, when huggingface_hub is imported
 
-from tssl._core.artefact import file_digest, fingerprint, read_json, read_manifest
+from tssl._core.artefact import file_digest, fingerprint, finished_manifest, read_json, read_manifest
 from tssl._core.errors import TsslError, first_line
 from tssl._core.progress import Progress
 from tssl.encoders.info import DEFAULT_ENCODER
 
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
 VIDEO_MODEL = "video"  # the folder of one, inside that of its image stream
+METADATA = "videos.json"  # of the videos that a run on pixels has read
 _HUB_ID = re.compile(r"(hf[-_]hub:)?(?P<id>(?P<owner>\w[\w.-]*)/[\w.-]+)")
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".tar", ".bin", ".safetensors")
 
@@ -50,8 +52,8 @@ def local_files(name: str) -> EncoderFiles | None:
         return EncoderFiles(str(path), Path(os.path.abspath(file)), part=part) if found else None
     if not path.is_dir():
         return EncoderFiles(str(path), path)
-    if (path / "encoder.json").is_file() and not read_manifest(path, "encoder")["weights"]:
-        raise TsslError(f"{path} has not finished training; run the same command again to resume it")
+    if (path / "encoder.json").is_file():
+        finished_manifest(path, "encoder")
     if not ((path / WEIGHTS).is_file() and (path / CONFIG).is_file()):
         raise TsslError(f"the encoder folder {path} needs timm's {CONFIG} and {WEIGHTS}; add them")
     return EncoderFiles(str(path), path / WEIGHTS, path / CONFIG)
@@ -61,6 +63,23 @@ def video_model(name: str) -> dict[str, Any] | None:
     """The "backbone", "frames" and "fps" of a video model, if `name` is the folder of one."""
     config = read_json(path) if name and os.path.isfile(path := Path(name, CONFIG)) else None
     return config.get("video") if isinstance(config, dict) else None
+
+
+def trained_on(name: str, weights: str) -> tuple[str, ...]:
+    """Return digests of the videos that an encoder and its ancestors learned from, if tssl trained it."""
+    if not (os.path.isabs(name) and os.path.exists(name)):
+        return ()
+    file = Path(name, WEIGHTS) if os.path.isdir(name) else Path(name)
+    for folder, kind in product(
+        file.parents[: 1 + (file.parent.name == VIDEO_MODEL)], ("encoder", "classifier")
+    ):
+        if (folder / f"{kind}.json").is_file() and file.is_file() and file_digest(file) == weights:
+            if "trained_on" in (manifest := read_manifest(folder, kind)):
+                return tuple(manifest["trained_on"])
+            # Before 0.3.0, a run recorded only which videos it had read.
+            videos = read_json(folder / METADATA) if (folder / METADATA).is_file() else {}
+            return tuple(sorted({video["digest"] for video in videos.values()}))
+    return ()
 
 
 def _from_hub(repository: str, file: str, progress: Progress) -> Path:

@@ -10,7 +10,7 @@ import torch
 from tssl.evaluation.gait import gait_scores
 from tssl.evaluation.probe import probe_scores
 from tssl.evaluation.protocol import Protocol
-from tssl.features.fusion import Fusion, Mix
+from tssl.features.fusion import Mix, fuse
 from tssl.features.readout import Components
 from tssl.metrics import classification as metrics
 from tssl.search.store import VectorStore
@@ -35,9 +35,7 @@ class Outcome:
         rows, groups = np.array(protocol.rows), np.array([row.group for row in protocol.rows])
         folds, gait = [], None
         for gallery, asked in protocol.folds:
-            vectors = Fusion.fit({name: component[gallery] for name, component in components.items()}, mix)(
-                components
-            )
+            vectors = fuse(components, mix, gallery)
             known, queries, labels, right = vectors[gallery], vectors[asked], truth[gallery], truth[asked]
             cosines, near = VectorStore.over(known).search(queries, metrics.KNN_K)
             found = metrics.retrieval_hits(near, labels, right)

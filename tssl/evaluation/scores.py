@@ -1,62 +1,60 @@
-"""`tssl evaluate`: retrieval and linear-probe scores of each feature, side by side."""
+"""These functions score each feature by retrieval and a linear probe, and look for leaks."""
 
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 from tssl._core.artefact import PathLike
 from tssl._core.hardware import pick_device
-from tssl._core.progress import SILENT, Progress
+from tssl._core.progress import Progress, tracked
 from tssl.cache.reader import FeatureCache
-from tssl.datasets.table import match_rows
+from tssl.datasets.table import match_rows, shared_groups
 from tssl.evaluation.outcome import Outcome
-from tssl.evaluation.protocol import make_protocol
+from tssl.evaluation.protocol import Protocol, make_protocol
 from tssl.features.fusion import feature_mixes
-from tssl.features.readout import cache_components, load_head
+from tssl.features.readout import Components, cache_components
+from tssl.metrics.names import leak_sentences
 from tssl.temporal.head import Head
 from tssl.temporal.objective import pretext_scores
 
 MAX_CONFUSION_CLASSES = 1000
 
 
+class Evaluation(NamedTuple):
+    scores: dict[str, Any]
+    protocol: Protocol
+    components: Components  # of the protocol's rows
+
+
 def held_out_pretext(head: Head, cache: FeatureCache, video_ids: list[str]) -> dict[str, Any]:
-    seen = head.has_seen(cache, video_ids)
-    unseen = [video for video, was_seen in zip(video_ids, seen, strict=True) if not was_seen]
-    return {**pretext_scores(head.model, cache, unseen), "videos": len(unseen)}
+    """Return the pretext scores of those of these videos that the head did not train on."""
+    held_out = list(compress(video_ids, ~head.has_seen(cache, video_ids)))
+    return {**pretext_scores(head.model, cache, held_out), "videos": len(held_out)}
 
 
-def evaluate(
-    cache: PathLike | FeatureCache,
-    dataset: PathLike,
-    head: PathLike | Head | None = None,
-    *,
-    report: PathLike | None = None,
-    device: str = "auto",
-    progress: Progress = SILENT,
-) -> dict[str, Any]:
-    """Scores in percent: {"features": {name: {"r1", "linear_top1", ...}}, "pretext": {...}, ...}.
+def count_leaks(
+    cache: FeatureCache, protocol: Protocol, head: Head | None, progress: Progress
+) -> dict[str, int]:
+    """Count and note the queries that the encoder and the head have learned from."""
+    leaks = {"queries_seen_by_encoder": int(cache.among(protocol.queries, cache.spec.trained_on).sum())}
+    if head is not None:
+        leaks["queries_seen_by_head"] = int(head.has_seen(cache, protocol.queries).sum())
+    for sentence in leak_sentences(leaks):
+        progress.note(sentence)
+    return leaks | {"groups_in_train_and_test": len(shared_groups(protocol.rows, progress))}
 
-    Without a head there is no temporal feature and no "pretext", and fused is drift (for a video model,
-    static). `report` is an HTML file to write.
-    """
-    from tssl.report.page import check_target, write_report
 
-    if report is not None:
-        check_target(report)
-    cache = FeatureCache.open(cache)
-    protocol = make_protocol(match_rows(dataset, cache.video_ids, progress), dataset)
-    head = load_head(head, device)
-    components, features = (
-        cache_components(cache, protocol.video_ids, head, progress),
+def score_features(
+    cache: FeatureCache, dataset: PathLike, head: Head | None, device: str, progress: Progress
+) -> Evaluation:
+    protocol, mixes = (
+        make_protocol(match_rows(dataset, cache.video_ids, progress), dataset),
         feature_mixes(head, cache),
     )
+    components = cache_components(cache, protocol.video_ids, head, progress)
     outcomes: dict[str, Outcome] = {}
-    progress.start("Scoring", "features", len(features))
-    try:
-        for name, mix in features.items():
-            same = next((outcomes[other] for other in outcomes if features[other] == mix), None)
-            outcomes[name] = same or Outcome.of(components, mix, protocol, pick_device(device))
-            progress.update(len(outcomes), len(features))
-    finally:
-        progress.finish()
+    for name in tracked(list(mixes), "Scoring", "features", progress):
+        same = next((outcomes[other] for other in outcomes if mixes[other] == mixes[name]), None)
+        outcomes[name] = same or Outcome.of(components, mixes[name], protocol, pick_device(device))
     classes, _, multi_label = protocol.labels
     result: dict[str, Any] = {
         "protocol": protocol.description,
@@ -68,14 +66,9 @@ def evaluate(
     if not multi_label and len(classes) <= MAX_CONFUSION_CLASSES:
         result["confusion"] = {name: outcome.confusion() for name, outcome in outcomes.items()}
     if head is not None:
-        queries = protocol.queries
-        result["pretext"] = held_out_pretext(head, cache, queries)
-        result["queries_seen_by_head"] = seen = len(queries) - result["pretext"]["videos"]
-        if seen:
-            progress.note(
-                f"The head trained on {seen:,} of the {len(queries):,} query videos, without their labels; "
-                "pretext scores leave those out."
-            )
-    if report is not None:
-        write_report(report, cache, head, (result, protocol, components))
-    return result
+        result["pretext"] = held_out_pretext(head, cache, protocol.queries)
+    result["computed_from"] = {
+        "tokens": cache.fingerprint(protocol.video_ids),
+        "head": head and head.manifest["weights"],
+    }
+    return Evaluation(result | count_leaks(cache, protocol, head, progress), protocol, components)

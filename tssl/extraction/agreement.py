@@ -34,7 +34,7 @@ def _agreed(cache: FeatureCache, stored: CacheSpec, given: dict[str, Any]) -> Ca
         raise TsslError(
             f"{cache.path} was made with {found}; keep its settings, or extract into a new folder"
         )
-    return CacheSpec(settings, encoder)
+    return replace(stored, settings=settings, encoder=encoder)
 
 
 def stored_spec(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from tssl._core.errors import TsslError, VideoError
 from tssl._core.progress import Progress
 from tssl.cache import arrays
 from tssl.cache.spec import CacheSpec, ExtractSettings
+from tssl.encoders.files import trained_on
 from tssl.engines.base import Engine
 from tssl.engines.choice import Trial, choose_engine, float_engine
 from tssl.extraction.frames import frames_of
@@ -104,9 +105,7 @@ class _Sampler:
 
 
 def _load(name: str, image_size: int | None, progress: Progress) -> FrameEncoder:
-    from tssl.encoders.video.loading import (
-        load_model,  # timm is slow to import, and an int8 cache never needs it
-    )
+    from tssl.encoders.video.loading import load_model  # an int8 cache never needs timm's slow import
 
     return load_model(name, image_size, progress)
 
@@ -129,8 +128,13 @@ def new_engine(
         sampler.held_out,
         progress,
     )
-    settings = replace(settings, encoder=info.name, image_size=info.image_size, precision=engine.precision)
-    return CacheSpec(settings, info), engine, trials
+    settled: dict[str, Any] = {
+        "encoder": info.name,
+        "image_size": info.image_size,
+        "precision": engine.precision,
+    }
+    settings = replace(settings, **settled)
+    return CacheSpec(settings, info, trained_on=trained_on(info.name, info.weights)), engine, trials
 
 
 def stored_engine(

@@ -1,20 +1,20 @@
 """`tssl extract`: work out what a cache lacks, and add it."""
 
-import os
 import shutil
 import time
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from tssl._core.artefact import PathLike, existing_manifest
 from tssl._core.errors import TsslError, VideoError
-from tssl._core.progress import SILENT, Progress
+from tssl._core.progress import SILENT, Phase, Progress
+from tssl._core.settings import given, named_options
 from tssl._core.text import some
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS, Record
-from tssl.cache.spec import CacheSpec
+from tssl.cache.spec import CacheSpec, ExtractOptions, ExtractSettings
 from tssl.cache.upkeep import mended
 from tssl.cache.writer import CacheWriter, create_cache, record_encoder_path
 from tssl.extraction.agreement import new_settings, stored_spec
@@ -85,37 +85,30 @@ def _fill(
 ) -> None:
     from tssl.extraction.pipeline import Opened, stream_tokens
 
-    writer = CacheWriter(result.cache.path, spec)
-    total = sum(crops.values())
-    progress.start("Extracting", "crops", total)
-    try:
-        with closing(stream_tokens(spec, engine, jobs)) as events:
-            for job, event in events:
-                video = job.source.id
-                if isinstance(event, Opened):
-                    writer.begin(
-                        video, job.revision, job.first, str(job.source.path), event.stamp, event.digest
-                    )
-                    continue
-                if isinstance(event, VideoError):
-                    writer.abandon(video)
-                    result.skipped[video] = event.cause
-                    kept = " (its earlier tokens are kept)" if video in result.cache.catalogue.videos else ""
-                    progress.note(f"Skipped {event}{kept}")
-                else:
-                    writer.add(video, event.tokens, event.seconds, event.ends)
-                    made = len(event.tokens) * spec.settings.views
-                    result.crops += made
-                    crops[video] -= made
-                    result.extracted += [video] * event.ends
-                if isinstance(event, VideoError) or event.ends:
-                    total -= crops[video]  # what the estimate was off by
-                progress.update(result.crops, max(total, result.crops))
-    finally:
-        progress.finish()
-        writer.close()
+    writer, events = CacheWriter(result.cache.path, spec), stream_tokens(spec, engine, jobs)
+    with writer, Phase(progress, "Extracting", "crops", sum(crops.values())) as phase, closing(events):
+        for job, event in events:
+            video, made = job.source.id, 0
+            if isinstance(event, Opened):
+                writer.begin(video, job.revision, job.first, str(job.source.path), event.stamp, event.digest)
+                continue
+            if isinstance(event, VideoError):
+                writer.abandon(video)
+                result.skipped[video] = event.cause
+                kept = " (its earlier tokens are kept)" if video in result.cache.catalogue.videos else ""
+                progress.note(f"Skipped {event}{kept}")
+            else:
+                writer.add(video, event.tokens, event.seconds, event.ends)
+                made = len(event.tokens) * spec.settings.views
+                result.crops += made
+                crops[video] -= made
+                result.extracted += [video] * event.ends
+            if isinstance(event, VideoError) or event.ends:
+                phase.total -= crops[video]  # what the estimate was off by
+            phase.advance(made)
 
 
+@named_options
 def extract(
     videos: PathLike | list[Source],
     out: PathLike,
@@ -124,27 +117,23 @@ def extract(
     shard: str | None = None,
     device: str = "auto",
     progress: Progress = SILENT,
-    **settings: Any,
+    **settings: Unpack[ExtractOptions],
 ) -> Extraction:
     """Embed the videos that are new, changed or unfinished into the cache at `out`.
 
-    `settings` are the fields of `ExtractSettings`. Those that are left out or None come from the cache if it
-    exists, else from the cache `like`, else from the defaults. Views, seed, augmentation and perturbation
-    may differ from those of `like`. A video that cannot be read is reported in the result, and the others
-    are kept. With `shard`, as in "0/4", or under torchrun, several writers share the work.
+    Settings that are left out or None come from the cache if it exists, else from the cache `like`, else
+    from the defaults. Views, seed, augmentation and perturbation may differ from those of `like`. A video
+    that cannot be read is reported in the result, and the others are kept. With `shard`, as in "0/4", or
+    under torchrun, several writers share the work.
     """
     started = time.perf_counter()
-    out = Path(out)
-    given = {
-        k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items() if v is not None
-    }
-    wanted = new_settings(given)
-    share, everything = Shard.of(shard), videos if isinstance(videos, list) else find_videos(videos)
+    out, chosen = Path(out), ExtractSettings.pick(given(settings))
+    wanted, share, everything = new_settings(chosen), Shard.of(shard), find_videos(videos)
     sources = list(filter(share.holds, everything))
 
     cache = mended(out, progress) if existing_manifest(out, "cache") and (out / SETTINGS).exists() else None
     model = None if like is None else FeatureCache.open(like)
-    spec = stored_spec(given, cache, model)
+    spec = stored_spec(chosen, cache, model)
     wanted = spec.settings if spec else wanted
     same_view = model is not None and model.spec.settings.perturbation == wanted.perturbation
     jobs, moved = plan_jobs(sources, cache, model if same_view else None)

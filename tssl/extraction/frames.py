@@ -14,8 +14,7 @@ from tssl.encoders.info import EncoderInfo
 from tssl.video.frames import Frame
 from tssl.video.isolation import isolated
 from tssl.video.perturb import perturbed
-from tssl.video.reader import read_frames
-from tssl.video.seeking import VideoMetadata, frames_at
+from tssl.video.reader import frames_at, read_frames
 
 
 def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
@@ -47,7 +46,5 @@ def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame]:
     return isolated(kept_frames, path, spec, **options)
 
 
-def shrunk_frames_at(
-    path: Path, known: VideoMetadata, numbers: list[int], encoder: EncoderInfo
-) -> Iterator[np.ndarray]:
-    return (shrunk(pixels, encoder) for pixels in frames_at(path, known, numbers))
+def shrunk_frames_at(path: Path, times: list[float], encoder: EncoderInfo) -> Iterator[np.ndarray]:
+    return (shrunk(pixels, encoder) for pixels in frames_at(path, times))

@@ -18,12 +18,11 @@ from tssl._core.errors import TsslError, VideoError, check_range, first_line
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
-from tssl.cache.spec import MAX_VIEWS, CacheSpec, ExtractSettings
+from tssl.cache.spec import HDF5_SUFFIXES, MAX_VIEWS, CacheSpec, ExtractSettings
 from tssl.cache.upkeep import mended
 from tssl.cache.writer import CacheWriter, create_cache
 from tssl.encoders.info import EncoderInfo
 from tssl.extraction.extract import Extraction
-from tssl.features.export import HDF5_SUFFIXES
 
 MAX_DIM = 16_384
 MAX_GAP_SECONDS = 15  # on average; beyond it, times are likely to be in milliseconds

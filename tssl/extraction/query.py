@@ -7,7 +7,7 @@ import numpy as np
 
 from tssl._core.errors import VideoError
 from tssl._core.hardware import pick_device
-from tssl._core.progress import Progress
+from tssl._core.progress import Phase, Progress
 from tssl.cache.spec import CacheSpec
 from tssl.engines.base import Engine
 from tssl.engines.choice import MIN_CROPS_TO_CONVERT
@@ -35,19 +35,12 @@ class QueryEmbedder:
             self._engine = stored_engine(
                 self.spec, self.folder, self._crops, self.device, self.progress, repeatable=False
             )
-        chunks, done = [], 0
-        self.progress.start("Embedding the query", "frames", frames)
-        try:
-            with closing(
-                stream_tokens(self.spec, self._engine, [Job(Source(path.name, path), span=span)])
-            ) as events:
-                for _, event in events:
-                    if isinstance(event, VideoError):
-                        raise event
-                    if isinstance(event, Chunk):
-                        chunks.append(event)
-                        done += len(event.tokens)
-                        self.progress.update(done, done if event.ends else max(frames, done))
-        finally:
-            self.progress.finish()
+        chunks, events = [], stream_tokens(self.spec, self._engine, [Job(Source(path.name, path), span=span)])
+        with Phase(self.progress, "Embedding the query", "frames", frames) as phase, closing(events):
+            for _, event in events:
+                if isinstance(event, VideoError):
+                    raise event
+                if isinstance(event, Chunk):
+                    chunks.append(event)
+                    phase.advance(len(event.tokens))
         return np.concatenate([c.tokens[:, 0] for c in chunks]), np.concatenate([c.seconds for c in chunks])

@@ -14,13 +14,12 @@ from tssl._core.artefact import PathLike, new_file, write_file
 from tssl._core.errors import SettingError, TsslError, check_choice
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
-from tssl.features.fusion import Fusion, feature_mixes
+from tssl.cache.spec import HDF5_SUFFIXES
+from tssl.features.fusion import feature_mixes, fuse
 from tssl.features.readout import cache_components, load_head
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
-
-HDF5_SUFFIXES = (".h5", ".hdf5")
 
 
 def _text(video: str) -> str:
@@ -63,12 +62,10 @@ def export(
     progress: Progress = SILENT,
 ) -> Path:
     """The suffix of `out` decides the format. HDF5 gets tokens, unless a head or a feature is given."""
-    cache, out = FeatureCache.open(cache), Path(out)
+    cache, out = FeatureCache.open(cache).check_filled(), Path(out)
     suffix, ids = out.suffix.lower(), out.with_suffix(".ids.json")
     check_choice("the file's suffix", suffix, (*HDF5_SUFFIXES, ".npz", ".npy", ".parquet"))
     feature = feature or ("tokens" if suffix in HDF5_SUFFIXES and head is None else "fused")
-    if not len(cache):
-        raise TsslError(f"{cache.path} holds no videos; run `tssl extract` first")
     if feature == "tokens" and suffix not in HDF5_SUFFIXES:
         raise SettingError(
             f"tokens differ in length from video to video; export them to {out.with_suffix('.h5')}"
@@ -89,7 +86,7 @@ def export(
         mixes = feature_mixes(head := load_head(head, device), cache)
         check_choice("feature", feature, ("tokens", *mixes))
         components = cache_components(cache, videos, head, progress)
-        vectors = Fusion.fit(components, mixes[feature])(components)
+        vectors = fuse(components, mixes[feature])
         rows = zip(videos, vectors, strict=True)
     out.parent.mkdir(parents=True, exist_ok=True)
     with new_file(out) as path, path.open("w+b") as file:

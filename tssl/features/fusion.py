@@ -79,3 +79,8 @@ class Fusion:
 
     def __call__(self, components: Components) -> np.ndarray:
         return _unit(self.weighted(components))
+
+
+def fuse(components: Components, mix: Mix, gallery: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """Return every row's feature, standardised by the statistics of the `gallery` rows alone."""
+    return Fusion.fit({name: rows[gallery] for name, rows in components.items()}, mix)(components)

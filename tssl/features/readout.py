@@ -1,12 +1,13 @@
 """From a video's frame tokens to blocks of features. PyTorch is needed only for a head."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import batched
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tssl._core.artefact import PathLike
-from tssl._core.progress import SILENT, Progress
+from tssl._core.progress import SILENT, Phase, Progress
 from tssl.cache.reader import FeatureCache
 from tssl.temporal.samplers import CLIP_FRAMES, spread_clips
 from tssl.temporal.settings import TemporalSettings
@@ -90,24 +91,15 @@ def joined(parts: list[Components]) -> Components:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _in_groups(video_ids: list[str], progress: Progress) -> Iterator[list[str]]:
-    progress.start("Reading out", "videos", len(video_ids))
-    try:
-        for start in range(0, len(video_ids), _VIDEOS_AT_ONCE):
-            yield video_ids[start : start + _VIDEOS_AT_ONCE]
-            progress.update(min(start + _VIDEOS_AT_ONCE, len(video_ids)), len(video_ids))
-    finally:
-        progress.finish()
-
-
 def cache_components(
     cache: FeatureCache, video_ids: list[str], head: Head | None, progress: Progress = SILENT
 ) -> Components:
     """The blocks of cached videos, from view 0."""
     if head is not None:
         head.check_fits(cache.spec, cache.path)
-    parts = [
-        token_components((plain_view(cache, video) for video in group), head)
-        for group in _in_groups(video_ids, progress)
-    ]
+    parts = []
+    with Phase(progress, "Reading out", "videos", len(video_ids)) as phase:
+        for group in batched(video_ids, _VIDEOS_AT_ONCE, strict=False):
+            parts.append(token_components((plain_view(cache, video) for video in group), head))
+            phase.advance(len(group))
     return joined(parts)

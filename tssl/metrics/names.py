@@ -1,19 +1,35 @@
 """Scores as people read them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 HEADINGS = {"r1": "R@1", "r5": "R@5", "r10": "R@10", "linear_top1": "linear", "linear_top5": "linear top-5"}
 HEADINGS |= {"knn_top1": "kNN", "map": "mAP", "ap": "AP", "ofl_ap": "OFL AP", "tsp_top1": "TSP top-1"}
+_LEAKS = {
+    "groups_in_train_and_test": "{:,} groups have both train and query videos, which flatters the scores.",
+    "queries_seen_by_encoder": "The encoder trained on {:,} query videos, which may flatter the scores.",
+    "queries_seen_by_head": "The head trained on {:,} query videos, unlabelled; pretext scores omit them.",
+}
 
 
 def heading(key: str) -> str:
     return HEADINGS.get(key, key.replace("map_", "mAP ").replace("_", " "))
 
 
-def pretext_text(scores: dict[str, Any]) -> str:
+def score_keys(pretext: Mapping[str, Any]) -> list[str]:
+    """Return the keys of the pretext tasks' own scores, without their chance levels."""
+    return [key for key in pretext if key != "videos" and not key.endswith("_chance")]
+
+
+def pretext_text(pretext: Mapping[str, Any]) -> str:
+    def text(key: str) -> str:
+        chance = pretext.get(f"{key.rpartition('_')[0]}_chance")
+        return f"{heading(key)} {pretext[key]:.1f}" + ("" if chance is None else f" (chance {chance:.1f})")
+
     return ", ".join(
-        f"no {HEADINGS[key]}"
-        if scores[key] is None
-        else f"{HEADINGS[key]} {scores[key]:.1f} (chance {scores[chance]:.1f})"
-        for key, chance in (("ofl_ap", "ofl_chance"), ("tsp_top1", "tsp_chance"))
+        f"no {heading(key)}" if pretext[key] is None else text(key) for key in score_keys(pretext)
     )
+
+
+def leak_sentences(scores: Mapping[str, Any]) -> list[str]:
+    return [sentence.format(scores[key]) for key, sentence in _LEAKS.items() if scores.get(key)]

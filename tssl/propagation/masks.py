@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from tssl._core.artefact import PathLike, write_json
 from tssl._core.errors import TsslError, VideoError
-from tssl._core.progress import SILENT, Progress
+from tssl._core.settings import named_options
 from tssl._core.text import read_text
 from tssl.metrics.propagation import boundary_similarity, region_similarity
-from tssl.propagation.tracker import LabelledVideo, PropagationSettings, Tracker, carry_out
+from tssl.propagation.tracker import LabelledVideo, PropagationOptions, Tracker, carry_out
 from tssl.video.reader import first_frame
 from tssl.video.sources import frame_files
 
@@ -154,30 +154,26 @@ def _davis_jobs(root: Path, subset: str) -> Iterator[LabelledVideo]:
         yield LabelledVideo(video.name, video, masks, partial(_follow, video, masks))
 
 
+@named_options
 def propagate_masks(
     root: PathLike,
     out: PathLike,
     *,
     first: PathLike | None = None,
     subset: str = "val",
-    size: int = 480,
-    device: str = "auto",
-    progress: Progress = SILENT,
-    **settings: Any,
+    **options: Unpack[PropagationOptions],
 ) -> dict[str, Any]:
     """Propagate through DAVIS at `root`, or through the video `root` from the mask `first`.
 
     Writes `out/NAME/*.png` and `out/NAME.mp4`. Returns {"jf", "j", "f", "sequences", "skipped"}; the scores
-    are None without true masks. `settings` are the fields of `PropagationSettings`.
+    are None without true masks.
     """
     root, out = Path(os.path.abspath(root)), Path(out)
     if first is None:
         jobs = list(_davis_jobs(root, subset))
     else:
         jobs = [LabelledVideo(root.stem, root, [Path(first)], partial(_follow, root, [Path(first)]))]
-    sequences, skipped = carry_out(
-        "masks", jobs, out, PropagationSettings(size, **settings), device, progress
-    )
+    sequences, skipped = carry_out("masks", jobs, out, {"size": 480, **options})
     objects = [(one["j"], one["f"]) for sequence in sequences.values() for one in sequence.values()]
     j, f = np.mean(objects, axis=0).tolist() if objects else (None, None)
     result = {"jf": float(np.mean(objects)) if objects else None, "j": j, "f": f}

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import scipy.io
@@ -16,10 +16,11 @@ from torch import Tensor
 from tssl._core.artefact import PathLike, write_json
 from tssl._core.errors import TsslError, VideoError
 from tssl._core.progress import SILENT, Progress
+from tssl._core.settings import named_options
 from tssl._core.text import read_text
 from tssl.datasets.table import match_rows
 from tssl.metrics.propagation import joint_errors, pck
-from tssl.propagation.tracker import LabelledVideo, PropagationSettings, Tracker, carry_out
+from tssl.propagation.tracker import LabelledVideo, PropagationOptions, Tracker, carry_out
 from tssl.video.reader import first_frame
 from tssl.video.sources import find_videos
 
@@ -122,16 +123,14 @@ def _jhmdb_jobs(root: Path, dataset: PathLike | None, progress: Progress) -> Ite
         yield LabelledVideo(name, video, [files[name]], partial(_follow, video, files[name]))
 
 
+@named_options
 def propagate_pose(
     root: PathLike,
     out: PathLike,
     *,
     first: PathLike | None = None,
     dataset: PathLike | None = None,
-    size: int = 320,
-    device: str = "auto",
-    progress: Progress = SILENT,
-    **settings: Any,
+    **options: Unpack[PropagationOptions],
 ) -> dict[str, Any]:
     """Propagate through JHMDB at `root` (a table's test rows), or through the video `root` from `first`.
 
@@ -140,10 +139,10 @@ def propagate_pose(
     """
     root, out = Path(os.path.abspath(root)), Path(out)
     if first is None:
-        jobs = list(_jhmdb_jobs(root, dataset, progress))
+        jobs = list(_jhmdb_jobs(root, dataset, options.get("progress", SILENT)))
     else:
         jobs = [LabelledVideo(root.stem, root, [Path(first)], partial(_follow, root, Path(first)))]
-    videos, skipped = carry_out("joints", jobs, out, PropagationSettings(size, **settings), device, progress)
+    videos, skipped = carry_out("joints", jobs, out, {"size": 320, **options})
     errors = np.array([frame for video in videos.values() for frame in video["errors"]], float)
     result = {
         "pck": pck(errors) if errors.size else None,

@@ -7,13 +7,14 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tssl._core.artefact import (
+    PathLike,
     claim_folder,
     fingerprint,
     new_file,
@@ -22,9 +23,10 @@ from tssl._core.artefact import (
     read_manifest,
     write_json,
 )
-from tssl._core.errors import TsslError, VideoError, check_choice, check_range
+from tssl._core.errors import TsslError, VideoError
 from tssl._core.hardware import pick_device
-from tssl._core.progress import Progress
+from tssl._core.progress import SILENT, Phase, Progress
+from tssl._core.settings import Range, Settings
 from tssl.encoders.image import load_encoder
 from tssl.encoders.info import DEFAULT_ENCODER
 from tssl.encoders.patches import PatchEncoder, patch_size
@@ -41,18 +43,24 @@ MAX_PATCHES = 50_000  # of one frame; attention's cost is their square
 
 
 @dataclass(frozen=True)
-class PropagationSettings:
-    size: int  # of the short side for masks, and of both for pose
+class PropagationSettings(Settings):
+    size: Annotated[int, Range(32, 2160)]  # of the short side for masks, and of both for pose
     encoder: str = DEFAULT_ENCODER
     layer: int | None = None
-    radius: int | None = None  # in patches; None: 12, and more in proportion above a size of 480
+    radius: Annotated[int, Range(1, 1000)] | None = None  # in patches; None: 12, or more above a size of 480
     refine: bool = False  # masks: a soft first mask, and edges that follow the frame's
-    precision: str = "auto"
+    precision: Literal["auto", "fp32"] = "auto"
 
-    def __post_init__(self) -> None:
-        check_range("size", self.size, 32, 2160)
-        check_range("radius", 1 if self.radius is None else self.radius, 1, 1000)
-        check_choice("precision", self.precision, ("auto", "fp32"))
+
+class PropagationOptions(TypedDict, total=False):
+    size: int
+    encoder: PathLike
+    layer: int | None
+    radius: int | None
+    refine: bool
+    precision: str
+    device: str
+    progress: Progress
 
 
 @dataclass(frozen=True)
@@ -133,15 +141,11 @@ def _check_outputs(job: LabelledVideo, out: Path) -> None:
 
 
 def carry_out(
-    task: str,
-    jobs: Sequence[LabelledVideo],
-    out: Path,
-    settings: PropagationSettings,
-    device: str,
-    progress: Progress,
+    task: str, jobs: Sequence[LabelledVideo], out: Path, options: dict[str, Any]
 ) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
     """Each job's scores, and the causes of those that failed. A rerun keeps what is finished."""
-    tracker = Tracker(settings, device, progress)
+    settings, progress = PropagationSettings.of(options), options.get("progress", SILENT)
+    tracker = Tracker(settings, options.get("device", "auto"), progress)
     results: dict[str, dict[str, Any]] = {}
     skipped: dict[str, str] = {}
     claim_folder(out, "propagation", task=task)
@@ -149,10 +153,11 @@ def carry_out(
         raise TsslError(f"{out} holds {held}; choose another folder for {task}")
     for job in jobs:
         _check_outputs(job, out)
-    done = 0
 
     def work(job: LabelledVideo) -> dict[str, Any]:
-        total = done + estimate_frames(job.video, 1, None) * (len(jobs) - len(results) - len(skipped))
+        phase.total = phase.done + estimate_frames(job.video, 1, None) * (
+            len(jobs) - len(results) - len(skipped)
+        )
         stamps = [Source("", path).stamp() for path in (job.video, *job.given)]
         key = fingerprint([asdict(settings), tracker.encoder.info.weights, stamps])
         folder, overlay_path, record = _outputs(job, out)
@@ -167,18 +172,15 @@ def carry_out(
         ):
 
             def show(pixels: np.ndarray) -> None:
-                nonlocal done
                 add(pixels)
-                done += 1
-                progress.update(done, max(done, total))
+                phase.advance()
 
             scores = job.run(tracker, fresh, show)
             shutil.rmtree(folder, ignore_errors=True)
         write_json(record, {"key": key, "scores": scores})
         return scores
 
-    progress.start("Propagating", "frames", 1)
-    try:
+    with Phase(progress, "Propagating", "frames", 1) as phase:
         for job in jobs:
             try:
                 results[job.name] = work(job)
@@ -187,6 +189,4 @@ def carry_out(
                     raise
                 skipped[job.name] = error.cause
                 progress.note(f"Skipped {error}")
-    finally:
-        progress.finish()
     return results, skipped

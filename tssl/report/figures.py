@@ -9,6 +9,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from tssl.metrics.names import heading
+
 _MAX_NAMED = 40
 
 
@@ -23,8 +25,8 @@ def _short(label: str) -> str:
     return label[:24].encode(errors="replace").decode()
 
 
-def curves(history: list[dict[str, Any]]) -> bytes:
-    titles = {"loss": "loss", "ofl_ap": "OFL average precision (%)", "tsp_top1": "TSP accuracy (%)"}
+def curves(history: list[dict[str, Any]], scores: list[str]) -> bytes:
+    titles = {"loss": "loss"} | {key: f"{heading(key)} (%)" for key in scores}
     shown = [name for name in titles if name in history[0]["train"]]
     figure = Figure((3.4 * len(shown), 2.8), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):

@@ -15,10 +15,10 @@ from tssl._core.errors import TsslError, VideoError
 from tssl._core.hardware import core_count
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row
-from tssl.evaluation.protocol import Protocol
-from tssl.features.fusion import Fusion, feature_mixes
-from tssl.features.readout import Components, cache_components
-from tssl.metrics.names import heading, pretext_text
+from tssl.evaluation.scores import Evaluation
+from tssl.features.fusion import feature_mixes, fuse
+from tssl.features.readout import cache_components
+from tssl.metrics.names import heading, leak_sentences, pretext_text, score_keys
 from tssl.report import figures
 from tssl.search.store import VectorStore
 from tssl.temporal.head import Head
@@ -71,9 +71,8 @@ def _scores(scores: dict[str, Any]) -> Iterator[str]:
         ([escape(heading(key)), *(cell(f, key) for f in features)] for key in scores["features"]["fused"]),
     )
     if (pretext := scores.get("pretext", {})).get("videos"):
-        yield f"<p>On {pretext['videos']:,} unseen query videos: {pretext_text(pretext)}.</p>"
-    if seen := scores.get("queries_seen_by_head"):
-        yield f"<p>The head trained on {seen:,} query videos, without their labels.</p>"
+        yield f"<p>On {pretext['videos']:,} unseen query videos: {escape(pretext_text(pretext))}.</p>"
+    yield from (f"<p><b>{sentence}</b></p>" for sentence in leak_sentences(scores))
     if "confusion" in scores:
         yield "<h2>Confusion of the linear probe on the fused feature</h2>"
         yield _image(
@@ -134,35 +133,26 @@ def _neighbours(
 
 
 def write_report(
-    path: PathLike,
-    cache: FeatureCache,
-    head: Head | None,
-    scored: tuple[dict[str, Any], Protocol, Components] | None = None,
+    path: PathLike, cache: FeatureCache, head: Head | None, scored: Evaluation | None = None
 ) -> None:
-    """Without scores, a sample of the collection is shown."""
+    """Without scores, the report shows a sample of the collection."""
     check_target(path)
     if scored:
-        rows, components, (gallery, asked) = (
-            scored[1].rows,
-            scored[2],
-            map(np.flatnonzero, scored[1].folds[0]),
-        )
+        rows, components = scored.protocol.rows, scored.components
+        gallery, asked = map(np.flatnonzero, scored.protocol.folds[0])
     else:
         rows = [Row(video) for video in sorted(cache.video_ids, key=fingerprint)[:_UNLABELLED]]
-        components, gallery = cache_components(cache, [row.video for row in rows], head), np.arange(len(rows))
-        asked = gallery
-    mixes, known, rng = (
-        feature_mixes(head, cache),
-        {name: b[gallery] for name, b in components.items()},
-        np.random.default_rng(0),
-    )
-    vectors = {name: Fusion.fit(known, mixes[name])(components) for name in ("static", "fused")}
+        components = cache_components(cache, [row.video for row in rows], head)
+        gallery = asked = np.arange(len(rows))
+    mixes, rng = feature_mixes(head, cache), np.random.default_rng(0)
+    vectors = {name: fuse(components, mixes[name], gallery) for name in ("static", "fused")}
     about = "{videos:,} videos, {frames:,} frames; {encoder} in {precision}".format(**cache.info())
     parts = [f'{_START}<meta charset="utf-8"><title>tssl report</title><style>{_STYLE}</style>']
-    parts += ["<h1>tssl report</h1>", f"<p>{escape(about)}.</p>", *(_scores(scored[0]) if scored else ())]
+    parts += ["<h1>tssl report</h1>", f"<p>{escape(about)}.</p>", *(_scores(scored.scores) if scored else ())]
     if head is not None and (head.path / METRICS).is_file():
         history = list(map(json.loads, (head.path / METRICS).read_text().splitlines()))
-        parts += ["<h2>Training the head</h2>", _image(figures.curves(history), "png", "training curves")]
+        curves = figures.curves(history, score_keys(head.pretext["train"]))
+        parts += ["<h2>Training the head</h2>", _image(curves, "png", "training curves")]
     if len(rows) >= 5:
         some = rng.permutation(len(rows))[:_MAPPED]
         maps = figures.embedding_maps(

@@ -11,7 +11,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import compress
+from functools import partial
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,8 @@ from tssl._core.artefact import (
     write_manifest,
 )
 from tssl._core.errors import TsslError, check_range
-from tssl._core.progress import SILENT, Progress
+from tssl._core.progress import SILENT, Phase, Progress
+from tssl._core.settings import given
 from tssl.cache import arrays
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
@@ -44,7 +46,6 @@ if TYPE_CHECKING:
     from tssl.temporal.head import Head
 
 DEFAULTS = {"window": 2.0, "recall": 0.95, "exact": False}
-SAVE_SECONDS = 50.0
 _VIDEOS_AT_ONCE = 64
 _MAX_WINDOWS_A_FRAME = 200
 _OWN_FOLDER = re.compile(r"(videos|moments|model)-[0-9a-f]{16}")
@@ -74,60 +75,56 @@ class SubIndexBuilder:
 
     def serves(self, subindex: SubIndex) -> bool:
         """Statistics and lists are fitted again when the collection has doubled or halved."""
-        fitted = subindex.contents.fitted
+        fitted = subindex.fitted
         similar = fitted / 2 < self.rows < 2 * fitted and fitted >= MIN_VIDEOS_TO_STANDARDISE
-        return subindex.contents.key == self.key and (
-            similar or (self.rows == fitted and self.current(subindex))
-        )
+        return subindex.key == self.key and (similar or (self.rows == fitted and self.current(subindex)))
 
     def _kept(self, subindex: SubIndex) -> np.ndarray:
         stored, pairs = (
             self.cache.catalogue.videos,
-            zip(subindex.contents.videos, subindex.contents.digests, strict=True),
+            zip(subindex.videos, subindex.digests, strict=True),
         )
         return np.array(
             [video in stored and stored[video].source.digest == digest for video, digest in pairs], bool
         )
 
     def current(self, subindex: SubIndex) -> bool:
-        return len(subindex.contents.videos) == len(self.cache) and bool(self._kept(subindex).all())
+        return len(subindex.videos) == len(self.cache) and bool(self._kept(subindex).all())
 
-    def _blocks(self, videos: list[str]) -> Iterator[tuple[list[str], Components]]:
+    def _components(self, videos: list[str]) -> Iterator[tuple[list[str], Components]]:
         def rows(group: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for video, count in zip(group, self.counts[self.cache.positions(group)], strict=True):
                 yield from windows_of(*plain_view(self.cache, video), self.window, np.arange(count))
 
         ends = np.cumsum(self.counts[self.cache.positions(videos)]) // (_VIDEOS_AT_ONCE * 16)
         cuts = np.union1d(np.flatnonzero(np.diff(ends)) + 1, range(0, len(videos), _VIDEOS_AT_ONCE)).tolist()
-        self.progress.start("Indexing moments" if self.window else "Indexing", "videos", len(videos))
-        try:
-            for start, stop in zip(cuts, [*cuts[1:], len(videos)], strict=False):
-                group = videos[int(start) : int(stop)]
-                yield group, joined(list(row_components(rows(group), self.head, self.window)))
-                self.progress.update(int(stop), len(videos))
-        finally:
-            self.progress.finish()
+        with Phase(
+            self.progress, "Indexing moments" if self.window else "Indexing", "videos", len(videos)
+        ) as phase:
+            for start, stop in pairwise([*map(int, cuts), len(videos)]):
+                yield (
+                    (group := videos[start:stop]),
+                    joined(list(row_components(rows(group), self.head, self.window))),
+                )
+                phase.advance(len(group))
 
     def _add(self, subindex: SubIndex, videos: list[str], components: Components) -> None:
         subindex.store.add(subindex.fusion.weighted(components))
-        subindex.contents.videos += videos
-        subindex.contents.digests += map(self.cache.digest, videos)
-        subindex.contents.durations += self.cache.durations[self.cache.positions(videos)].tolist()
+        subindex.videos += videos
+        subindex.digests += map(self.cache.digest, videos)
+        subindex.durations += self.cache.durations[self.cache.positions(videos)].tolist()
 
     def build(
         self, subindex: SubIndex | None = None, save: Callable[[SubIndex], object] = lambda _: None
     ) -> SubIndex:
         """Take from `layer` what has left the cache, and add what is new. `save` is called now and then."""
         if subindex is not None and not (kept := self._kept(subindex)).all():
-            contents = subindex.contents
-            subindex.store.keep(np.repeat(kept, window_counts(np.array(contents.durations), self.window)))
+            subindex.store.keep(np.repeat(kept, window_counts(np.array(subindex.durations), self.window)))
             for name in ("videos", "digests", "durations"):
-                setattr(contents, name, list(compress(getattr(contents, name), kept)))
+                setattr(subindex, name, list(compress(getattr(subindex, name), kept)))
         # In a scattered order, so that the first rows are a fair sample.
-        wanted = sorted(
-            set(self.cache.video_ids) - set(subindex.contents.videos if subindex else ()), key=fingerprint
-        )
-        stream, sample = self._blocks(wanted), []
+        wanted = sorted(set(self.cache.video_ids) - set(subindex.videos if subindex else ()), key=fingerprint)
+        stream, sample = self._components(wanted), []
         if subindex is None:
             for group, components in stream:
                 sample.append((group, components))
@@ -139,12 +136,10 @@ class SubIndexBuilder:
             )
             self._add(subindex, [video for group, _ in sample for video in group], first)
             del sample, first
-        timer = SaveTimer(SAVE_SECONDS)
+        timer = SaveTimer()
         for group, components in stream:
             self._add(subindex, group, components)
-            if timer.due():
-                with timer.saving():
-                    save(subindex)
+            timer.save_if_due(partial(save, subindex))
         return subindex
 
 
@@ -187,17 +182,12 @@ def build_index(
     An index at `out` gains and loses videos as the cache has, and keeps the settings that are left out,
     and its head unless it is rebuilt.
     """
-    cache, out, head = FeatureCache.open(cache), Path(out), load_head(head, device)
-    if not len(cache):
-        raise TsslError(f"{cache.path} holds no videos; run `tssl extract` first")
-    given = {
-        name: v for name, v in {"window": window, "recall": recall, "exact": exact}.items() if v is not None
-    }
-    check_range("window", given.get("window") or 1, 0.2, 3600)
-    check_range("recall", given.get("recall", 1), 0.5, 1)
+    cache, out, head = FeatureCache.open(cache).check_filled(), Path(out), load_head(head, device)
+    check_range("window", window or 1, 0.2, 3600)
+    check_range("recall", 1 if recall is None else recall, 0.5, 1)
     claim_folder(out, "index", options=DEFAULTS, layers={}, building={})
     stored = read_manifest(out, "index")
-    options = stored["options"] | given
+    options = stored["options"] | given({"window": window, "recall": recall, "exact": exact})
     if head is None and not rebuild and (kept := out / stored.get("model", "") / HEAD).exists():
         head = load_head(kept, device)
     if head is not None:
@@ -226,10 +216,10 @@ def build_index(
                 if builder.serves(found := SubIndex.read(out / name, to_change=True)):
                     subindex = found
                     break
-        unchanged = subindex is not None and builder.current(subindex) and list(subindex.contents.tuned)
-        subindex = builder.build(subindex, lambda partial: save(kind, partial))
+        unchanged = subindex is not None and builder.current(subindex) and list(subindex.tuned)
+        subindex = builder.build(subindex, partial(save, kind))
         subindex.tune(options["recall"])
-        return name if unchanged == subindex.contents.tuned else save(kind, subindex)
+        return name if unchanged == subindex.tuned else save(kind, subindex)
 
     windows = {"videos": 0.0} | ({"moments": float(options["window"])} if options["window"] else {})
     layers = {

@@ -13,7 +13,7 @@ from tssl._core.artefact import PathLike
 from tssl._core.errors import check_range
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
-from tssl.datasets.contents import match_rows
+from tssl.datasets.table import match_rows
 from tssl.features.readout import plain_view
 from tssl.search.build import SubIndexBuilder
 from tssl.search.subindex import SubIndex
@@ -149,7 +149,7 @@ def find_duplicates(
     exact = bool(window_counts(cache.durations, _WINDOW).sum() <= _EXACT_WINDOWS)
     subindex = SubIndexBuilder(cache, None, _WINDOW, exact, progress).build()
     subindex.tune(0.95)
-    videos, durations = subindex.contents.videos, subindex.contents.durations
+    videos, durations = subindex.videos, subindex.durations
     pairs: dict[tuple[str, str], tuple[float, float]] = {}
     firsts: dict[str, str] = {}
     for video in cache.video_ids:  # identical files, however many there are

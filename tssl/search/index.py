@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -93,7 +93,7 @@ class VideoIndex:
 
     @cached_property
     def video_ids(self) -> list[str]:
-        return sorted(self.videos.contents.videos)
+        return sorted(self.videos.videos)
 
     @cached_property
     def _sources(self) -> dict[str, str]:
@@ -106,7 +106,7 @@ class VideoIndex:
         return self.videos.places[video_id]
 
     def duration(self, video_id: str) -> float:
-        return self.videos.contents.durations[self._place(video_id)]
+        return self.videos.durations[self._place(video_id)]
 
     def source(self, video_id: str) -> Path:
         """Where the video was last seen."""
@@ -142,7 +142,7 @@ class VideoIndex:
         return QueryEmbedder(spec, self._model, self._device, self._progress)
 
     def _of_file(self, query: Query, subindex: SubIndex) -> QueryVectors:
-        window = subindex.contents.window
+        window = subindex.window
         with self._lock:
             tokens, seconds = self._embedder.tokens(Path(query.source), query.span)
             length = float(np.ptp(seconds)) * len(seconds) / max(1, len(seconds) - 1)
@@ -154,7 +154,7 @@ class VideoIndex:
 
     def _of_id(self, video: str, query: Query, subindex: SubIndex) -> QueryVectors:
         """A range is rounded to the windows that are stored."""
-        duration, window, (start, end) = self.duration(video), subindex.contents.window, query.span
+        duration, window, (start, end) = self.duration(video), subindex.window, query.span
         if start and start >= duration:
             raise TsslError(f"{video} ends at {duration:.1f} s, before {start:g} s; choose an earlier start")
         if query.ranged and not window:
@@ -196,7 +196,7 @@ class VideoIndex:
             subindex = self.moments if (suggested if moments is None else moments) else self.videos
             embedded = self._of_id(name, query, subindex) if by_id else self._of_file(query, subindex)
             share = motion if embedded.seconds else 0.0
-            if subindex.contents.window:
+            if subindex.window:
                 results[number] = find_moments(subindex, embedded, k, share)
             else:
                 whole.setdefault(share, []).append((number, embedded))
@@ -206,9 +206,7 @@ class VideoIndex:
             )
             for (number, embedded), scores, rows in zip(waiting, *found, strict=True):
                 hits = (
-                    Hit(self.videos.contents.videos[r], float(s))
-                    for s, r in zip(scores, rows, strict=True)
-                    if r >= 0
+                    Hit(self.videos.videos[r], float(s)) for s, r in zip(scores, rows, strict=True) if r >= 0
                 )
                 results[number] = [
                     hit for hit in hits if not (embedded.own and hit.video == embedded.own[0])
@@ -222,10 +220,11 @@ class VideoIndex:
         *,
         start: float | None = None,
         end: float | None = None,
-        **options: Any,
+        moments: bool | None = None,
+        motion: float | None = None,
     ) -> list[Hit]:
-        """One query. `options` are those of `retrieve_many`."""
-        return self.retrieve_many([Query(query, start, end)], k, **options)[0]
+        """Answer one query, as `retrieve_many` does."""
+        return self.retrieve_many([Query(query, start, end)], k, moments=moments, motion=motion)[0]
 
 
 def retrieve(
@@ -233,9 +232,13 @@ def retrieve(
     index: PathLike | VideoIndex,
     k: int = 10,
     *,
+    start: float | None = None,
+    end: float | None = None,
+    moments: bool | None = None,
+    motion: float | None = None,
     device: str = "auto",
     progress: Progress = SILENT,
-    **options: Any,
 ) -> list[Hit]:
-    """One query. For several, open a `VideoIndex` once, which keeps the encoder loaded."""
-    return VideoIndex.open(index, device=device, progress=progress).retrieve(query, k, **options)
+    """Answer one query. For several, open a `VideoIndex` once, which keeps the encoder loaded."""
+    opened = VideoIndex.open(index, device=device, progress=progress)
+    return opened.retrieve(query, k, start=start, end=end, moments=moments, motion=motion)

@@ -54,14 +54,14 @@ def _placements(subindex: SubIndex, query: QueryVectors, depth: int, motion: flo
         for offset, vector in zip(query.offsets, query.vectors * subindex.scales(motion), strict=True):
             scores += subindex.store.vectors(np.minimum(firsts + offset, starts[videos + 1] - 1)) @ vector
         scores /= len(query.offsets)
-    contents, hits = subindex.contents, []
+    hits = []
     for place in np.argsort(-scores, kind="stable"):
         start, duration = (
-            float(firsts[place] - starts[videos[place]]) * contents.window / HOPS,
-            contents.durations[videos[place]],
+            float(firsts[place] - starts[videos[place]]) * subindex.window / HOPS,
+            subindex.durations[videos[place]],
         )
-        end = min(duration, start + max(contents.window, query.seconds))
-        hits.append(Hit(contents.videos[videos[place]], float(scores[place]), round(start, 3), round(end, 3)))
+        end = min(duration, start + max(subindex.window, query.seconds))
+        hits.append(Hit(subindex.videos[videos[place]], float(scores[place]), round(start, 3), round(end, 3)))
     return hits
 
 

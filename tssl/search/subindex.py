@@ -1,7 +1,7 @@
 """One searchable set of vectors: a row for each video, or for each of its windows."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -34,7 +34,7 @@ def row_components(
         yield token_components(some, head, _WINDOW_CLIPS if window else READOUT_CLIPS)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Contents:
     """What a layer holds, in the order of its rows."""
 
@@ -52,8 +52,7 @@ class Contents:
 
 
 @dataclass
-class SubIndex:
-    contents: Contents
+class SubIndex(Contents):
     fusion: Fusion
     store: VectorStore
 
@@ -69,59 +68,56 @@ class SubIndex:
         fusion = Fusion.fit(sample, Mix(weights))
         vectors = fusion.weighted(sample)
         store = VectorStore.over(vectors[:0]) if exact else VectorStore.trained(vectors, rows)
-        return cls(Contents(key, window, weights, motion, rows), fusion, store)
+        return cls(fusion, store, key=key, window=window, weights=weights, motion=motion, fitted=rows)
 
     @classmethod
     def read(cls, folder: Path, to_change: bool = False) -> SubIndex:
         """Unless it is to change, the vectors are mapped, so that one query does not first copy them all."""
         try:
-            contents, files = (
-                Contents(**read_json(folder / _TABLE)),
-                [folder / _VECTORS, folder / _STATISTICS],
-            )
+            contents, files = read_json(folder / _TABLE), [folder / _VECTORS, folder / _STATISTICS]
             checks = to_change or files[0].stat().st_size < _CHECKED_BYTES
-            if checks and list(map(file_crc, files)) != contents.crc32:
+            if checks and list(map(file_crc, files)) != contents["crc32"]:
                 raise OSError
-            index = faiss.read_index(str(files[0]), 0 if to_change else faiss.IO_FLAG_MMAP_IFC)
-            return cls(
-                contents, Fusion(contents.weights, safetensors.numpy.load_file(files[1])), VectorStore(index)
-            )
-        except RuntimeError, OSError, TypeError, safetensors.SafetensorError:
+            store = VectorStore(faiss.read_index(str(files[0]), 0 if to_change else faiss.IO_FLAG_MMAP_IFC))
+            return cls(Fusion(contents["weights"], safetensors.numpy.load_file(files[1])), store, **contents)
+        except RuntimeError, OSError, KeyError, TypeError, safetensors.SafetensorError:
             raise TsslError(f"{folder} is missing or damaged; run `tssl index` again") from None
 
     def write(self, folder: Path) -> None:
         with (folder / _VECTORS).open("wb") as file:  # through Python, so that a full disk is an OSError
             faiss.write_index(self.store.index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
         (folder / _STATISTICS).write_bytes(safetensors.numpy.save(self.fusion.statistics))
-        self.contents.crc32 = [file_crc(folder / name) for name in (_VECTORS, _STATISTICS)]
-        write_json(folder / _TABLE, vars(self.contents), indent=None)
+        self.crc32 = [file_crc(folder / name) for name in (_VECTORS, _STATISTICS)]
+        write_json(
+            folder / _TABLE, {each.name: getattr(self, each.name) for each in fields(Contents)}, indent=None
+        )
 
     @cached_property
     def places(self) -> dict[str, int]:
-        return {video: place for place, video in enumerate(self.contents.videos)}
+        return {video: place for place, video in enumerate(self.videos)}
 
     @cached_property
     def starts(self) -> np.ndarray:
         """[video + 1]: each video's first row, then the number of rows."""
-        return np.cumsum([0, *window_counts(np.array(self.contents.durations), self.contents.window)])
+        return np.cumsum([0, *window_counts(np.array(self.durations), self.window)])
 
     def scales(self, motion: float | None) -> np.ndarray:
         """What a query is multiplied by, for a score with this share of motion."""
-        motion, static = self.contents.motion if motion is None else motion, self.contents.weights["static"]
+        motion, static = self.motion if motion is None else motion, self.weights["static"]
         scales = np.full(self.store.index.d, motion / (1 - static), np.float32)
         scales[: self.fusion.statistics["static"].shape[1]] = (1 - motion) / static
         return scales
 
     def search(self, vectors: np.ndarray, k: int, motion: float | None) -> tuple[np.ndarray, np.ndarray]:
-        return self.store.search(vectors * self.scales(motion), k, self.contents.probes[motion is not None])
+        return self.store.search(vectors * self.scales(motion), k, self.probes[motion is not None])
 
     def tune(self, recall: float) -> None:
         """Unless the layer is exact, or has hardly changed since it was tuned."""
-        rows, (before, reached) = len(self.store), self.contents.tuned
+        rows, (before, reached) = len(self.store), self.tuned
         if self.store.lists and rows > 1 and (recall != reached or abs(rows - before) > 0.1 * before):
             own = np.random.default_rng(0).permutation(rows)[:_TUNING_QUERIES]
             queries = np.stack([self.scales(motion) for motion in (None, 0, 1)])[
                 :, None
             ] * self.store.vectors(own)
             probes = self.store.tuned_probes(queries, own, recall)
-            self.contents.probes, self.contents.tuned = [probes[0], max(probes)], [rows, recall]
+            self.probes, self.tuned = [probes[0], max(probes)], [rows, recall]

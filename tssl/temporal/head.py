@@ -1,7 +1,7 @@
 """A trained head as it is stored: `head.json` and `head.safetensors`."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,21 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from tssl._core.artefact import PathLike, differences, file_digest, read_manifest, write_file, write_manifest
+from tssl._core.artefact import (
+    PathLike,
+    differences,
+    file_digest,
+    finished_manifest,
+    write_file,
+    write_manifest,
+)
 from tssl._core.errors import TsslError
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec
-from tssl.temporal.model import ModelFactory, TemporalModel
-from tssl.temporal.settings import TemporalSettings, temporal_settings
+from tssl.temporal.custom import CustomCode, ModelFactory
+from tssl.temporal.model import TemporalModel
+from tssl.temporal.settings import TemporalSettings
+from tssl.temporal.tasks.base import PretextTask
 
 WEIGHTS = "head.safetensors"
 
@@ -33,20 +42,14 @@ def read_weights(path: Path, digest: str) -> dict[str, torch.Tensor]:
     return safetensors.torch.load_file(path)
 
 
-def head_manifest(
-    asked: TemporalSettings, settings: TemporalSettings, spec: CacheSpec, data: Any, digests: Iterable[str]
-) -> dict[str, Any]:
-    """The manifest of a head that is about to train on the videos with these digests."""
+def head_fields(settings: TemporalSettings, spec: CacheSpec, digests: Iterable[str]) -> dict[str, Any]:
+    """Describe a head that trains on such tokens of the videos with these digests."""
     return {
-        "asked": asdict(asked),
         "settings": asdict(settings),
-        "model": None,
-        "loss": None,
         "encoder": spec.encoder.name,
         "tokens": spec.token_space(),
-        "data": data,
-        "weights": None,
         "trained_on": sorted(set(digests)),
+        "encoder_trained_on": spec.trained_on,
     }
 
 
@@ -59,31 +62,37 @@ class Head:
 
     @classmethod
     def load(
-        cls, path: PathLike | Head, model: ModelFactory | None = None, device: torch.device | str = "cpu"
+        cls,
+        path: PathLike | Head,
+        model: ModelFactory | None = None,
+        device: torch.device | str = "cpu",
+        tasks: Sequence[PretextTask] = (),
     ) -> Head:
-        """`model` is needed for a head that was trained with one: no code is stored with the weights."""
+        """No code is stored. A head that has your `model` needs it, and your `tasks` only to score them."""
         if isinstance(path, Head):
             path.model.to(device)
             return path
-        path = Path(path)
-        manifest = read_manifest(path, "head")
-        if manifest["weights"] is None:
-            raise TsslError(f"{path} has not finished training; run the same command again to resume it")
+        return cls.read(Path(path), CustomCode(model, None, tasks), device)
+
+    @classmethod
+    def read(cls, path: Path, code: CustomCode, device: torch.device | str) -> Head:
+        manifest = finished_manifest(path, "head")
         weights = read_weights(path / WEIGHTS, manifest["weights"])
-        if manifest["model"] and model is None:
+        if manifest["model"] and code.model is None:
             raise TsslError(
                 f"{path} was trained with your own model, {manifest['model']}; "
                 "load it in Python with tssl.Head.load(path, model=...)"
             )
-        settings = temporal_settings(**manifest["settings"])
+        settings = TemporalSettings.of(manifest["settings"])
         with torch.random.fork_rng([]):
-            network = TemporalModel(manifest["tokens"]["dim"], settings, model)
+            network = TemporalModel(manifest["tokens"]["dim"], settings, code)
+        wanted = network.state_dict()
         try:
-            network.load_state_dict(weights)
+            network.load_state_dict(
+                {k: v for k, v in weights.items() if k in wanted or not k.startswith("custom.")}
+            )
         except RuntimeError:
-            raise TsslError(
-                f"{path} does not fit this model; pass the one that it was trained with"
-            ) from None
+            raise TsslError(f"{path} does not fit this code; pass what it was trained with") from None
         return cls(path, network.to(device).eval(), settings, manifest)
 
     @property
@@ -92,10 +101,10 @@ class Head:
         return self.manifest["pretext"]
 
     def copy_to(self, folder: Path) -> None:
-        """Store what it takes to load this head again, without the record of its training."""
+        """Store what it takes to load this head again."""
         folder.mkdir()
         shutil.copyfile(self.path / WEIGHTS, folder / WEIGHTS)
-        write_manifest(folder, "head", **self.manifest | {"trained_on": []})
+        write_manifest(folder, "head", **self.manifest)
 
     def check_fits(self, spec: CacheSpec, name: object) -> None:
         if found := differences(self.manifest["tokens"], spec.token_space()):
@@ -106,8 +115,7 @@ class Head:
 
     def has_seen(self, cache: FeatureCache, video_ids: list[str]) -> np.ndarray:
         """Which of these videos the head trained on, told by their content."""
-        seen = set(self.manifest["trained_on"])
-        return np.array([cache.digest(video) in seen for video in video_ids], bool)
+        return cache.among(video_ids, self.manifest["trained_on"])
 
     @torch.no_grad()
     def embed_clips(self, component: str, clips: np.ndarray) -> np.ndarray:
@@ -117,9 +125,9 @@ class Head:
 
     def component_shares(self) -> dict[str, float]:
         """What the temporal feature is made of. A part that no loss trained is left out."""
-        settings, own_loss = self.settings, self.manifest["loss"] is not None
+        settings, own_loss = self.settings, self.manifest["loss"] or self.manifest.get("tasks")
         if not settings.change_width or not settings.contrast:
             return {"order": 1.0}
-        if not (settings.ofl or settings.tsp or own_loss):
+        if not (own_loss or any(task.weight for task in self.model.tasks)):
             return {"change": 1.0}
         return {"order": settings.order_share, "change": 1 - settings.order_share}

@@ -1,18 +1,14 @@
 """The head: the paper's temporal transformer E, a layer that describes change, and what feeds them."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tssl._core import ranks
 from tssl._core.errors import SettingError
+from tssl.temporal.custom import NO_CODE, CustomCode
 from tssl.temporal.samplers import CLIP_FRAMES
 from tssl.temporal.settings import TemporalSettings
-
-# Takes the tokens' dimension; its module maps [clip, 8, dim] to [clip, 8, any width].
-type ModelFactory = Callable[[int], nn.Module]
 
 
 class ChannelDropout(nn.Module):
@@ -95,21 +91,25 @@ class ChangeLayer(nn.Module):
 class TemporalModel(nn.Module):
     whitening: Tensor | None
 
-    def __init__(self, dim: int, settings: TemporalSettings, factory: ModelFactory | None = None) -> None:
+    def __init__(self, dim: int, settings: TemporalSettings, code: CustomCode = NO_CODE) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings, self.code, self.tasks = settings, code, code.all_tasks(settings)
         self.register_buffer("whitening", torch.eye(dim) if settings.whiten else None)
         # Made first, so that its start does not depend on the transformer's size.
         self.change = ChangeLayer(dim, settings) if settings.change_width else None
-        self.backbone = TemporalTransformer(dim, settings) if factory is None else factory(dim)
+        self.backbone = TemporalTransformer(dim, settings) if code.model is None else code.model(dim)
         self.dropout = ChannelDropout(settings.channel_dropout)
         with torch.no_grad():
             shape = self.backbone.eval()(torch.zeros(2, CLIP_FRAMES, dim)).shape
         if len(shape) != 3 or shape[:2] != (2, CLIP_FRAMES):
             raise SettingError(f"a model must map [2, 8, {dim}] to [2, 8, width]; this gave {list(shape)}")
         width = shape[-1]
-        self.ofl = nn.Linear(width, 1)
-        self.tsp = nn.Linear(width, len(settings.skips or ()))
+        self.output_layers = {task.name: task.output_layer(width) for task in self.tasks}
+        # What belongs to a user's loss and tasks lies apart, so that the head loads without their code.
+        self.custom = nn.ModuleDict(code.modules())
+        for task in self.tasks:
+            owner, name = (self.custom, f"{task.name} layer") if task in code.tasks else (self, task.name)
+            owner.add_module(name, self.output_layers[task.name])
         if settings.contrast and self.change is None:
             self.project = nn.Sequential(
                 nn.Linear(2 * width, 2 * width), nn.ReLU(), nn.Linear(2 * width, 128)
@@ -134,12 +134,12 @@ class TemporalModel(nn.Module):
         return self._through(self.backbone, self.prepare(tokens))
 
     def ofl_logits(self, outputs: Tensor) -> Tensor:
-        """Eq. 1's linear layer: [clip, 8]."""
-        return self.ofl(outputs)[..., 0]
+        """Return [clip, 8] logits that each frame was replaced, for a look at what the head learned."""
+        return self.output_layers["ofl"](outputs)[..., 0]
 
     def tsp_logits(self, outputs: Tensor) -> Tensor:
-        """A linear layer on the difference of consecutive outputs: [clip, 7, class]."""
-        return self.tsp(outputs.diff(dim=1))
+        """Return [clip, 7, class] logits of each skip, for the same purpose."""
+        return self.output_layers["tsp"](outputs.diff(dim=1))
 
     def embedding(self, tokens: Tensor) -> Tensor:
         """What the contrastive loss compares: the change layer's response, or else the pooled outputs."""
@@ -150,7 +150,7 @@ class TemporalModel(nn.Module):
 
     @property
     def components(self) -> tuple[str, ...]:
-        """Those of the temporal feature."""
+        """The names of the vectors that are joined into the temporal feature."""
         return ("order",) if self.change is None else ("order", "change")
 
     def read_out(self, tokens: Tensor, component: str) -> Tensor:

@@ -1,73 +1,93 @@
-"""The settings of stage two, and its two presets."""
+"""These are the settings of stage two, and its two presets."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal, Self
 
-from tssl._core.errors import SettingError, check_choice, check_range
-from tssl._core.optimisation import OptimiserSettings
-from tssl._core.settings import convert_fields
-from tssl.temporal.samplers import MAX_OUTLIERS
+import numpy as np
+
+from tssl._core.errors import SettingError, check_range
+from tssl._core.optimisation import OptimiserSettings, TrainingOptions
+from tssl._core.settings import Count, CountOrZero, PartialShare, Range, Share, Size, Weight
+from tssl.temporal.samplers import CLIP_FRAMES, default_window, span_frames
+
+MAX_OUTLIERS = CLIP_FRAMES // 2
+READOUT_FIELDS = ("pooling", "temporal_weight", "order_share", "adapt_weight")  # these need no new training
+Temperature = Annotated[float, Range(1e-3, 100)]
+
+_STRIDE_SECONDS = 0.148  # the paper's stride of 4, at 24 to 30 frames per second
+_SPAN_SECONDS = 0.27
+_SMALLER_SKIPS = ((1, 2, 4), (1, 2, 3), (1, 2))
+
+# Appendix C. What it leaves unsaid is torch.nn.TransformerEncoderLayer's default, except for dropout.
+PAPER_OPTIMISER = {
+    "epochs": 80,
+    "step_range": (1, 2**31),
+    "batch": 128,
+    "learning_rate": 1e-4,
+    "weight_decay": 0.0,
+    "schedule": "plateau",
+    "keep": "last",
+}
+_PAPER_MODEL = {"width": 512, "layers": 6, "heads": 8, "mlp_ratio": 4, "pre_norm": False}
+_PAPER_CLIPS = {"stride": 4, "skips": (1, 4, 8), "window": 32, "span": 32, "plain_share": 0.0}
+_PAPER_READOUT = {"pooling": "mean", "temporal_weight": 1.0, "adapt_weight": False}
+_WITHOUT_OUR_INPUTS = {"centre": False, "whiten": False, "distances": False, "channel_dropout": 0.0}
+PAPER_HEAD = _PAPER_MODEL | _PAPER_CLIPS | _PAPER_READOUT | _WITHOUT_OUR_INPUTS | {"change_width": 0}
+
+
+def fitting_skips(skips: tuple[int, ...], lengths: np.ndarray) -> tuple[int, ...]:
+    """Return `skips` if half of the videos hold its longest clip, else the first smaller set that they do."""
+    options = [skips, *(smaller for smaller in _SMALLER_SKIPS if max(smaller) < max(skips))]
+    return next((option for option in options if np.median(lengths) >= span_frames(max(option))), options[-1])
 
 
 @dataclass(frozen=True)
 class TemporalSettings(OptimiserSettings):
-    """The defaults are the default preset. None means: derived from the cache."""
+    """The defaults are the default preset. A setting that is None is derived from the videos."""
+
+    presets: ClassVar = {"default": {}, "paper": PAPER_OPTIMISER | PAPER_HEAD | {"contrast": 0.0}}
 
     # The head
-    width: int = 128
-    layers: int = 2
-    heads: int = 4
-    mlp_ratio: int = 2
-    dropout: float = 0.0
+    width: Size = 128
+    layers: Size = 2
+    heads: Size = 4
+    mlp_ratio: Size = 2
+    dropout: PartialShare = 0.0
     pre_norm: bool = True
     centre: bool = True  # take away the clip's mean token and rescale, so that the head sees change alone
     whiten: bool = True  # turn down the directions in which frame-wise crops shake a token
     distances: bool = True  # tell each frame its distance to the others
-    channel_dropout: float = 0.5
-    change_width: int = 1024  # 0: no change layer, and the contrastive loss trains the transformer
+    channel_dropout: PartialShare = 0.5
+    change_width: CountOrZero = 1024  # 0: no change layer, and the contrastive loss trains the transformer
 
     # The objective: weights of Eq. 5, and of the contrastive loss between views
-    ofl: float = 1.0
-    tsp: float = 1.0
-    contrast: float = 1.0
-    temperature: float = 0.5
+    ofl: Weight = 1.0
+    tsp: Weight = 1.0
+    contrast: Weight = 1.0
+    temperature: Temperature = 0.5
     clip_level: bool = False  # Table 3: one label for a clip, instead of one for each frame
 
     # Clips
-    rate: float | None = None  # frames per second of the clock that strides and skips count in
-    stride: int | None = None
+    rate: Annotated[float, Range(1e-3)] | None = None  # frames a second of the clock that skips count in
+    stride: Count | None = None
     max_distance: int = 64
-    min_distance: int = 1
+    min_distance: Size = 1
     outliers: tuple[int, ...] = (0, MAX_OUTLIERS)
     skips: tuple[int, ...] | None = None
-    window: int | None = None  # the frames that a read-out clip is spread over, and a contrastive one at most
-    span: int | None = None  # the same for the change layer's read-out, and a contrastive clip at least
-    plain_share: float = 0.5  # of OFL and TSP clips, the share drawn from view 0
+    window: Count | None = None  # frames in the transformer's read-out clips; no contrastive clip is longer
+    span: Count | None = None  # frames in the change layer's read-out clips; no contrastive clip is shorter
+    plain_share: Share = 0.5  # the share of the pretext tasks' clips that come from view 0
     shuffle_frames: bool = False  # a control: train and read with each clip's frames in random order
 
     # Read-out
-    pooling: str = "halves"
-    temporal_weight: float = 3.0  # against static's 1
-    order_share: float = 0.2  # of the temporal feature, the transformer's; the change layer has the rest
+    pooling: Literal["mean", "halves"] = "halves"
+    temporal_weight: Weight = 3.0  # against static's 1
+    order_share: Share = 0.2  # the transformer's share of the temporal feature; the change layer has the rest
     adapt_weight: bool = True  # scale temporal_weight by how much the collection's videos move
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("width", "layers", "heads", "mlp_ratio", "min_distance"):
-            check_range(name, getattr(self, name), 1, 2**16)
-        for name in ("ofl", "tsp", "contrast", "temporal_weight", "change_width"):
-            check_range(name, getattr(self, name), 0)
-        for name in ("dropout", "channel_dropout"):
-            check_range(name, getattr(self, name), 0, 0.95)
-        for name in ("stride", "window", "span"):
-            if getattr(self, name) is not None:
-                check_range(name, getattr(self, name), 1)
-        for name in ("plain_share", "order_share"):
-            check_range(name, getattr(self, name), 0, 1)
-        check_range("rate", 1 if self.rate is None else self.rate, 1e-3)
-        check_range("temperature", self.temperature, 1e-3, 100)
         check_range("max_distance", self.max_distance, self.min_distance + MAX_OUTLIERS - 1)
-        check_choice("pooling", self.pooling, ("mean", "halves"))
         if self.width % self.heads:
             raise SettingError(f"width must be a multiple of heads; got {self.width} and {self.heads}")
         if len(self.outliers) != 2 or not 0 <= self.outliers[0] <= self.outliers[1] <= MAX_OUTLIERS:
@@ -75,43 +95,42 @@ class TemporalSettings(OptimiserSettings):
         if self.skips is not None and (len(set(self.skips)) < max(2, len(self.skips)) or min(self.skips) < 1):
             raise SettingError(f"skips must be two or more different numbers from 1; got {self.skips}")
 
-
-PRESETS = {
-    "default": TemporalSettings(),
-    # Appendix C. What it leaves unsaid is torch.nn.TransformerEncoderLayer's default, except for dropout.
-    "paper": TemporalSettings(
-        width=512,
-        layers=6,
-        heads=8,
-        mlp_ratio=4,
-        pre_norm=False,
-        centre=False,
-        whiten=False,
-        distances=False,
-        channel_dropout=0.0,
-        change_width=0,
-        contrast=0.0,
-        stride=4,
-        skips=(1, 4, 8),
-        window=32,
-        span=32,
-        plain_share=0.0,
-        pooling="mean",
-        temporal_weight=1.0,
-        adapt_weight=False,
-        epochs=80,
-        step_range=(1, 2**31),
-        batch=128,
-        learning_rate=1e-4,
-        weight_decay=0.0,
-        schedule="plateau",
-        keep="last",
-    ),
-}
-TEMPORAL_FIELDS = tuple(field.name for field in fields(TemporalSettings))
-READOUT_FIELDS = ("pooling", "temporal_weight", "order_share", "adapt_weight")  # these need no new training
+    def derived(self, fps: float, lengths: np.ndarray) -> Self:
+        """Fill in the settings that are None, for videos of this frame rate and these lengths."""
+        stride = self.stride or max(1, round(_STRIDE_SECONDS * fps))
+        skips = fitting_skips(self.skips or ((1, 4, 8) if stride > 2 else (1, 2, 4)), lengths)
+        window, span = self.window or default_window(fps), max(CLIP_FRAMES, round(_SPAN_SECONDS * fps))
+        return replace(self, rate=fps, stride=stride, skips=skips, window=window, span=self.span or span)
 
 
-def temporal_settings(preset: str = "default", **changes: Any) -> TemporalSettings:
-    check_choice("preset", preset, tuple(PRESETS))
-    return replace(PRESETS[preset], **convert_fields(TemporalSettings, changes))
+class TemporalOptions(TrainingOptions, total=False):
+    width: int
+    layers: int
+    heads: int
+    mlp_ratio: int
+    dropout: float
+    pre_norm: bool
+    centre: bool
+    whiten: bool
+    distances: bool
+    channel_dropout: float
+    change_width: int
+    ofl: float
+    tsp: float
+    contrast: float
+    temperature: float
+    clip_level: bool
+    rate: float | None
+    stride: int | None
+    max_distance: int
+    min_distance: int
+    outliers: tuple[int, ...]
+    skips: tuple[int, ...] | None
+    window: int | None
+    span: int | None
+    plain_share: float
+    shuffle_frames: bool
+    pooling: str
+    temporal_weight: float
+    order_share: float
+    adapt_weight: bool

@@ -1,7 +1,7 @@
 """A fine-tuned video classifier: the model, its folder, and its predictions over clips and crops."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from tssl._core import ranks
-from tssl._core.artefact import PathLike, read_manifest
+from tssl._core.artefact import PathLike, finished_manifest
 from tssl._core.errors import TsslError
 from tssl._core.hardware import pick_device
-from tssl._core.progress import SILENT, Progress
+from tssl._core.progress import SILENT, Phase, Progress
 from tssl.cache.spec import CacheSpec
 from tssl.encoders.image import FrameEncoder
 from tssl.encoders.video.loading import load_model
@@ -21,11 +21,11 @@ from tssl.features.readout import readout_frames
 from tssl.temporal.head import read_weights
 from tssl.temporal.model import TemporalModel
 from tssl.temporal.samplers import CLIP_FRAMES
-from tssl.temporal.settings import temporal_settings
+from tssl.temporal.settings import TemporalSettings
 from tssl.train.collection import Collection
 from tssl.train.loader import BatchPlan, Loader
 from tssl.train.loop import autocast, seeded
-from tssl.train.settings import FinetuneSettings, tuning_settings
+from tssl.train.settings import FinetuneSettings
 from tssl.train.trainable import TrainableEncoder
 from tssl.video import render
 from tssl.video.sources import find_videos
@@ -85,78 +85,53 @@ class Classifier:
     settings: FinetuneSettings
     labels: list[str]
     multi_label: bool
-    rate: float  # frames a second, as in training
+    fps: float  # frames a second, as in training
     window: int  # how many of those a clip is spread over
 
     @classmethod
     def load(cls, path: PathLike, device: str = "auto") -> Classifier:
         path = Path(path)
-        stored = read_manifest(path, "classifier")
-        if not stored["weights"]:
-            raise TsslError(f"{path} has not finished training; run the same command again to resume it")
-        spec, settings = (
-            CacheSpec.from_json(stored["spec"]),
-            tuning_settings(FinetuneSettings, "default", stored["asked"]),
-        )
+        stored = finished_manifest(path, "classifier")
+        spec, settings = CacheSpec.from_json(stored["spec"]), FinetuneSettings.of(stored["asked"])
         encoder = load_model(str(path), spec.encoder.image_size)
         if encoder.info.weights != stored["encoder_weights"]:
             raise TsslError(f"the encoder in {path} is damaged; restore it, or train with --overwrite")
         with seeded(0):
-            head = stored["head"] and TemporalModel(encoder.info.dim, temporal_settings(**stored["head"]))
+            head = stored["head"] and TemporalModel(encoder.info.dim, TemporalSettings.of(stored["head"]))
             model = ClipClassifier(encoder, head, len(stored["labels"]), settings, pick_device(device), 10**4)
         model.top.load_state_dict(read_weights(path / WEIGHTS, stored["weights"]))
-        sampling = stored["head"] or stored["clips"]
-        return cls(
-            path,
-            model.eval(),
-            replace(spec, encoder=encoder.info),
-            settings,
-            stored["labels"],
-            stored["multi_label"],
-            sampling["rate"],
-            sampling["window"],
-        )
+        sampling, spec = stored["head"] or stored["clips"], replace(spec, encoder=encoder.info)
+        classes = stored["labels"], stored["multi_label"]
+        return cls(path, model.eval(), spec, settings, *classes, sampling["rate"], sampling["window"])
 
     def _crops(self, frames: Tensor, key: str) -> Tensor:
         return render.test_views(frames, self.spec.encoder.image_size, self.settings.test_crops)
 
     @torch.no_grad()
-    def chances(
-        self, collection: Collection, videos: np.ndarray, progress: Progress
-    ) -> dict[str, np.ndarray]:
-        """[class] for each video, by id: the mean over evenly spaced clips and their crops."""
-        model, size = self.model.eval(), _VIDEOS_AT_ONCE * ranks.count()
+    def probabilities(self, collection: Collection, videos: np.ndarray) -> dict[str, np.ndarray]:
+        """Return each video's [class] probabilities: the mean over evenly spaced clips and their crops."""
+        model, device = self.model.eval(), self.model.encoder.device
+        plans: list[BatchPlan] = []
         found: dict[str, np.ndarray] = {}
-
-        def plans() -> Iterator[BatchPlan]:
-            for start in range(0, len(videos), size):
-                some = videos[start : start + size]
-                clips = self.settings.test_clips, model.frames
-                frames = [readout_frames(length, self.window, *clips) for length in collection.lengths[some]]
-                yield BatchPlan(f"test/{start}", some, np.stack(frames))
-
-        planned, device = list(plans()), model.encoder.device
-        progress.start("Classifying", "videos", len(videos))
-        try:
-            with Loader(collection, self._crops, device) as loader, autocast(device, self.settings):
-                for wanted, following in zip(planned, [*planned[1:], None], strict=False):
-                    crops, plan = loader.crops(wanted, following)
-                    logits = model(model.encoder.frozen_part(crops.flatten(1, 2)), len(plan.videos))
-                    mean = (
-                        (logits.sigmoid() if self.multi_label else logits.softmax(-1)).mean(1).cpu().numpy()
-                    )
-                    found |= {collection.sources[v].id: row for v, row in zip(plan.videos, mean, strict=True)}
-                    progress.update(len(found), len(videos))
-        finally:
-            progress.finish()
+        for group in map(np.array, batched(videos, _VIDEOS_AT_ONCE * ranks.count(), strict=False)):
+            clips = self.window, self.settings.test_clips, model.frames
+            frames = [readout_frames(length, *clips) for length in collection.clock.lengths[group]]
+            plans.append(BatchPlan(f"test/{len(plans)}", group, np.stack(frames)))
+        phase = Phase(collection.progress, "Classifying", "videos", len(videos))
+        with phase, Loader(collection, self._crops, device) as loader, autocast(device, self.settings):
+            for wanted, following in zip(plans, [*plans[1:], None], strict=False):
+                crops, plan = loader.crops(wanted, following)
+                logits = model(model.encoder.frozen_part(crops.flatten(1, 2)), len(plan.videos))
+                mean = (logits.sigmoid() if self.multi_label else logits.softmax(-1)).mean(1).cpu().numpy()
+                found |= {collection.sources[v].id: row for v, row in zip(plan.videos, mean, strict=True)}
+                phase.advance(len(plan.videos))
         return found
 
     def predict(self, videos: PathLike, progress: Progress = SILENT) -> Predictions:
         """Classify a video, a folder of them, or a list."""
-        collection = Collection.of(find_videos(videos), self.spec, None, progress)
-        collection.rate = self.rate
-        chances = self.chances(collection, np.arange(len(collection.sources)), progress)
-        ranked = {v: {self.labels[c]: float(row[c]) for c in np.argsort(-row)} for v, row in chances.items()}
+        collection = Collection(find_videos(videos), self.spec, None, progress, self.fps)
+        found = self.probabilities(collection, np.arange(len(collection.sources)))
+        ranked = {v: {self.labels[c]: float(row[c]) for c in np.argsort(-row)} for v, row in found.items()}
         return Predictions(ranked, collection.skipped)
 
 

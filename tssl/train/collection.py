@@ -1,9 +1,8 @@
-"""The videos of a run that trains on pixels: which of them decode, how long they are, and their frames."""
+"""A collection holds the videos of a run that trains on pixels: their lengths, splits and frames."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,133 +11,124 @@ from torch import Tensor
 
 from tssl._core import ranks
 from tssl._core.artefact import SaveTimer, read_json, write_json
-from tssl._core.errors import VideoError
+from tssl._core.errors import TsslError, VideoError
 from tssl._core.hardware import core_count
-from tssl._core.progress import Progress
+from tssl._core.progress import Phase, Progress
 from tssl.cache.spec import CacheSpec
-from tssl.cache.writer import PART_SECONDS
+from tssl.datasets.folds import hold_out
+from tssl.datasets.table import Row
+from tssl.encoders.files import METADATA
 from tssl.extraction.frames import shrunk_frames_at
 from tssl.video import render
-from tssl.video.clock import TOLERANCE
+from tssl.video.clock import Clock, median_fps, sampling_ticks
 from tssl.video.isolation import isolated, isolated_call
+from tssl.video.metadata import VideoMetadata, read_metadata
 from tssl.video.reader import as_video_error
-from tssl.video.seeking import VideoMetadata, read_metadata
 from tssl.video.sources import Source
 
-METADATA = "videos.json"
+
+def _scan(
+    sources: Sequence[Source], folder: Path | None, progress: Progress
+) -> dict[str, VideoMetadata | str]:
+    """Return each video's metadata, or why it does not decode. `folder` remembers them for a rerun."""
+    stored = read_json(folder / METADATA) if folder and (folder / METADATA).exists() else {}
+    found: dict[str, VideoMetadata | str] = {}
+
+    def look(source: Source) -> VideoMetadata | str:
+        try:
+            with as_video_error(source.path):
+                if "seconds" in (known := stored.get(source.id, {})) and known["stamp"] == source.stamp():
+                    return VideoMetadata(**known)
+                return isolated_call(read_metadata, source.path)
+        except VideoError as error:
+            return error.cause
+
+    def remember() -> None:
+        if folder and not ranks.rank():
+            sound = {video: vars(known) for video, known in found.items() if not isinstance(known, str)}
+            write_json(folder / METADATA, stored | sound, indent=None)
+
+    own, timer = sources[ranks.rank() :: ranks.count()], SaveTimer()
+    with (
+        ThreadPoolExecutor(cores := core_count()) as pool,
+        Phase(progress, "Checking", "files", len(own)) as phase,
+    ):
+        for source, result in zip(own, pool.map(look, own, buffersize=4 * cores), strict=True):
+            found[source.id] = result
+            phase.advance()
+            timer.save_if_due(remember)
+    found = {video: result for share in ranks.collect(found) for video, result in share.items()}
+    remember()
+    return found
 
 
-@dataclass
 class Collection:
-    spec: CacheSpec  # frames are numbered and shrunk as in a cache of these settings
-    sources: list[Source]
-    metadata: list[VideoMetadata]
-    progress: Progress
-    skipped: dict[str, str] = field(default_factory=dict)  # video id to cause
-    unit: str = "videos"  # or "images", which are videos of one frame
-    rate: float | None = None  # of a trained head's clock; None: the median of these videos'
+    """Frames are numbered and shrunk as in a cache of `spec`. An image is a video of one frame."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         sources: Sequence[Source],
         spec: CacheSpec,
         folder: Path | None,
         progress: Progress,
-        unit: str = "videos",
-    ) -> Collection:
-        """Decode each video once, and leave out those that fail. `folder` remembers them for a rerun."""
-        stored = read_json(folder / METADATA) if folder and (folder / METADATA).exists() else {}
-
-        def look(source: Source) -> tuple[str, VideoMetadata | str]:
-            try:
-                with as_video_error(source.path):
-                    if (known := stored.get(source.id, {})) and known["stamp"] == source.stamp():
-                        return source.id, VideoMetadata(**known)
-                    return source.id, replace(
-                        isolated_call(read_metadata, source.path), digest=source.digest()
-                    )
-            except VideoError as error:
-                return source.id, error.cause
-
-        def remember(found: dict[str, VideoMetadata | str]) -> None:
-            if folder and not ranks.rank():
-                sound = {video: vars(known) for video, known in found.items() if not isinstance(known, str)}
-                write_json(folder / METADATA, stored | sound, indent=None)
-
-        own, mine, timer = sources[ranks.rank() :: ranks.count()], {}, SaveTimer(PART_SECONDS)
-        progress.start("Checking", unit, len(own))
-        pool = ThreadPoolExecutor(core_count())
-        try:
-            for video, result in pool.map(look, own):
-                mine[video] = result
-                progress.update(len(mine), len(own))
-                if timer.due():
-                    with timer.saving():
-                        remember(mine)
-        finally:
-            pool.shutdown(cancel_futures=True)
-            progress.finish()
-        found = {video: result for share in ranks.collect(mine) for video, result in share.items()}
-        made = cls(spec, [], [], progress, unit=unit)
+        fps: float | None = None,
+    ) -> None:
+        """Leave out the videos that do not decode. `fps` is a trained model's; None is the median."""
+        self.spec, self.progress, found = spec, progress, _scan(sources, folder, progress)
+        self.skipped: dict[str, str] = {}  # video id to cause
         for source in sources:
-            if isinstance(result := found[source.id], str):
-                made.skip(source, result)
-            else:
-                made.sources.append(source)
-                made.metadata.append(result)
-        remember(found)
-        return made
+            if isinstance(cause := found[source.id], str):
+                self.skip(source, cause)
+        self.sources = [source for source in sources if source.id not in self.skipped]
+        self.metadata = [known for source in sources if not isinstance(known := found[source.id], str)]
+        self.indices = {source.id: index for index, source in enumerate(self.sources)}
+        self.splits = {"train": np.arange(len(self.sources))}
+        videos = range(len(self.sources))
+        counts, last = np.array([(len(t), t[-1]) for t, _ in map(self._kept, videos)]).reshape(-1, 2).T
+        self.fps = fps or median_fps(counts, last)
+        self.clock = Clock(counts.astype(int), ((video, self._kept(video)[0]) for video in videos), self.fps)
+
+    def _kept(self, video: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the times of the frames that a cache would keep, and a time just before each of them."""
+        times, settings = self.metadata[video].times(), self.spec.settings
+        ticks = sampling_ticks(np.arange(len(times)), times, settings.frame_step, settings.fps)
+        kept = np.flatnonzero(np.diff(ticks, prepend=-1))
+        return times[kept], (times[kept] + times[np.maximum(0, kept - 1)]) / 2
 
     def skip(self, source: Source, cause: str) -> None:
         if source.id not in self.skipped:
             self.skipped[source.id] = cause
             self.progress.note(f"Skipped {source.path}: {cause}")
 
-    @cached_property
-    def indices(self) -> dict[str, int]:
-        return {source.id: place for place, source in enumerate(self.sources)}
-
-    @cached_property
-    def _rates(self) -> tuple[np.ndarray, np.ndarray]:
-        """[video] frames per second: decoded, and kept by the settings."""
-        settings, rates = self.spec.settings, np.array([known.fps for known in self.metadata])
-        return rates, np.minimum(rates, settings.fps) if settings.fps else rates / settings.frame_step
-
-    @cached_property
-    def fps(self) -> float:
-        return self.rate or float(np.percentile(self._rates[1], 50, method="lower"))
-
-    @cached_property
-    def _steps(self) -> np.ndarray:
-        """[video] decoded frames for each one that is kept. As in a `Clock`, fast videos are thinned."""
-        decoded, kept = self._rates
-        return (decoded / np.where(kept > TOLERANCE * self.fps, self.fps, kept)).round(9)
-
-    @cached_property
-    def steady(self) -> np.ndarray:
-        """[video]: whether it is fast enough for a skip to mean what it does in the others."""
-        return self._rates[1] * TOLERANCE >= self.fps
-
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        """[video] kept frames."""
-        return ((np.array([known.frames for known in self.metadata]) - 1) // self._steps + 1).astype(np.int64)
-
-    def frames(self, video: int, frames: np.ndarray) -> Tensor:
-        """Kept frames of any shape to [..., height, width, 3] uint8. Each is decoded once."""
-        numbers, indices = np.unique(
-            np.ceil(frames * self._steps[video] - 1e-3).astype(int), return_inverse=True
-        )
-        pixels = list(
-            isolated(
-                shrunk_frames_at,
-                self.sources[video].path,
-                self.metadata[video],
-                numbers.tolist(),
-                self.spec.encoder,
+    def split(self, rows: Sequence[Row], share: float, unit: str = "videos") -> Collection:
+        """Divide these rows into `splits`. Without a table, the copies of a video stay together."""
+        digests = {video: self.metadata[index].digest for video, index in self.indices.items()}
+        rows = [replace(row, group=row.group or digests[row.video]) for row in rows if row.video in digests]
+        if len(rows) < 2:
+            raise TsslError(
+                f"training on pixels needs 2 {unit} that decode, and there are {len(rows)}; add more"
             )
+        splits = hold_out(rows, max(share, 1 / (len(rows) // 2)) if share and len(rows) >= 6 else share)
+        if min(map(len, splits.values())) < 2:  # one video has no negatives
+            splits = hold_out(rows, 0)
+        self.splits = {split: np.array([self.indices[v] for v in ids]) for split, ids in splits.items()}
+        return self
+
+    @property
+    def train_lengths(self) -> np.ndarray:
+        return self.clock.lengths[self.splits["train"]]
+
+    def trained_on(self) -> list[str]:
+        """Return digests of the train videos, and of those that the starting encoder learned from."""
+        return sorted(
+            {*self.spec.trained_on, *(self.metadata[video].digest for video in self.splits["train"])}
         )
+
+    def frames(self, video: int, ticks: np.ndarray) -> Tensor:
+        """Turn ticks of any shape into [..., height, width, 3] uint8. Each frame is decoded once."""
+        wanted, indices = np.unique(ticks, return_inverse=True)
+        times = self._kept(video)[1][self.clock.frames(np.array([video]), wanted[None])[0]]
+        pixels = list(isolated(shrunk_frames_at, self.sources[video].path, times.tolist(), self.spec.encoder))
         if len({frame.shape for frame in pixels}) > 1:  # a seek has passed a change of size
             pixels = [render.resized(frame, *pixels[0].shape[:2]) for frame in pixels]
         return torch.from_numpy(np.stack(pixels)[indices])

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -10,22 +10,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tssl._core import ranks
-from tssl._core.artefact import PathLike, read_json, write_json, write_manifest
+from tssl._core.artefact import PathLike, read_json, write_json
 from tssl._core.errors import TsslError
-from tssl._core.progress import SILENT, Progress
+from tssl._core.settings import named_options
+from tssl.datasets.folds import VALIDATION
 from tssl.datasets.labels import label_matrix
-from tssl.datasets.table import Row, match_rows
+from tssl.datasets.table import Row, match_rows, shared_groups
 from tssl.metrics.classification import mean_average_precision, top_hits
 from tssl.temporal import samplers
 from tssl.temporal.head import Head, write_weights
 from tssl.train.classifier import WEIGHTS, Classifier, ClipClassifier
 from tssl.train.collection import Collection
 from tssl.train.loader import BatchPlan, Loader, augmenter
-from tssl.train.loop import CHECKPOINT, Schedule, seeded, train
+from tssl.train.loop import Schedule, seeded
 from tssl.train.origin import starting_model, starting_point
 from tssl.train.pixels import PixelObjective
-from tssl.train.run import begin, status_of
-from tssl.train.start import data_fingerprint, divide, sources_of
+from tssl.train.run import TrainingRun
+from tssl.train.settings import FinetuneOptions
+from tssl.train.start import data_fingerprint, sources_of
 from tssl.train.trainable import write_encoder
 from tssl.video.sources import find_videos
 from tssl.video.views import Augmentation
@@ -62,21 +64,41 @@ class LabelObjective(PixelObjective):
         )
 
 
-def _scores(chances: np.ndarray, truth: np.ndarray, multi_label: bool) -> dict[str, float]:
+def _scores(predicted: np.ndarray, truth: np.ndarray, multi_label: bool) -> dict[str, float]:
     if multi_label:
-        return {"map": mean_average_precision(chances, truth)}
-    return {f"top{k}": 100 * float(top_hits(chances, truth, k).mean()) for k in (1, 5)}
+        return {"map": mean_average_precision(predicted, truth)}
+    return {f"top{k}": 100 * float(top_hits(predicted, truth, k).mean()) for k in (1, 5)}
 
 
-def _splits(rows: list[Row], table: PathLike) -> dict[str, list[Row]]:
-    split_rows = {name: [row for row in rows if row.split == name] for name in ("train", "val", "test")}
-    if len(split_rows["train"]) < 2:
+def _train_rows(rows: list[Row], table: PathLike) -> list[Row]:
+    if len(train := [row for row in rows if row.split == "train"]) < 2:
         raise TsslError(
             f"{table} needs a `split` column with 2 train rows or more whose videos decode; add them"
         )
-    return split_rows
+    return train
 
 
+def _test(run: TrainingRun, collection: Collection, videos: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
+    """Score the stored classifier on these videos."""
+    classifier = Classifier.load(run.folder, str(run.device))
+    found, settings = classifier.probabilities(collection, videos), classifier.settings
+    scores: dict[str, Any] = {
+        "videos": len(found),
+        "clips": settings.test_clips,
+        "crops": settings.test_crops,
+    }
+    if found:
+        scored = truth[[collection.indices[video] for video in found]]
+        scores |= _scores(np.stack(list(found.values())), scored, classifier.multi_label)
+    learned = set(collection.spec.trained_on)
+    if seen := sum(collection.metadata[video].digest in learned for video in videos):
+        run.progress.note(
+            f"The starting encoder or head trained on {seen:,} of the {len(videos):,} scored videos."
+        )
+    return scores | {"queries_seen_by_encoder": seen, "skipped": collection.skipped}
+
+
+@named_options
 def finetune(
     videos: PathLike,
     dataset: PathLike,
@@ -84,89 +106,63 @@ def finetune(
     *,
     head: PathLike | Head | None = None,
     backbone: str | None = None,
-    preset: str = "default",
-    overwrite: bool = False,
-    tensorboard: bool = False,
-    device: str = "auto",
-    progress: Progress = SILENT,
-    **options: Any,
+    **options: Unpack[FinetuneOptions],
 ) -> Finetuned:
     """Train a classifier on a table's train rows into `out`, and score its test rows (or else its val rows).
 
-    `options` are `encoder`, `image_size`, `frame_step`, `fps` and the fields of `FinetuneSettings`. A `head`
-    brings its own encoder and sampling; without one, a new head of the preset is trained. A video model as
-    the encoder needs no head, and `backbone` ("swin" or "timesformer") inflates an image encoder to one.
+    A `head` brings its own encoder and sampling; without one, a new head of the preset is trained. A video
+    model as the encoder needs no head, and `backbone` ("swin" or "timesformer") inflates an encoder to one.
     """
-    out, sources = Path(out), find_videos(videos)
-    rows = match_rows(dataset, [source.id for source in sources], progress)
-    _splits(rows, dataset)
+    run, sources, preset = (
+        TrainingRun(out, "classifier", options),
+        find_videos(videos),
+        options.get("preset", "default"),
+    )
+    rows = match_rows(dataset, [source.id for source in sources], run.progress)
+    _train_rows(rows, dataset)
     labels, truth, multi_label = label_matrix(rows, dataset)
-    start, pretrained, settings = starting_point(head, backbone, preset, options, out, progress)
-    where = ranks.join(device)
-    about = {
+    start, pretrained, settings = starting_point(head, backbone, options, out)
+    identity = {
         "start": start.spec.token_space(),
         "from_head": pretrained.manifest["weights"] if pretrained else preset,
     }
-    data = data_fingerprint(rows, sources, labels=True)
-    status = status_of(out, "classifier", about | asdict(settings), data, overwrite)
-    stored = about | {"asked": asdict(settings), "data": data, "labels": labels, "multi_label": multi_label}
-    if status == "finished" and (out / SCORES).exists():
-        progress.note(f"{out} is already trained.")
-        scores = read_json(out / SCORES)
-        return Finetuned(out, scores, scores["skipped"])
+    finished = run.stored_result(asdict(settings), identity, data_fingerprint(rows, sources, labels=True))
+    if finished and (run.folder / SCORES).exists():
+        return Finetuned(run.folder, scores := read_json(run.folder / SCORES), scores["skipped"])
 
-    if status != "finished":
-        ranks.on_first(lambda: (out / SCORES).unlink(missing_ok=True) if status != "new" else None)
-        begin(out, "classifier", stored | {"weights": None}, status)
-    collection = Collection.of(sources_of(rows, sources), start.spec, out, progress)
-    collection.rate = pretrained.settings.rate if pretrained else None
+    if not finished:
+        run.begin(labels=labels, multi_label=multi_label)
+    fps = pretrained.settings.rate if pretrained else None
+    collection = Collection(sources_of(rows, sources), start.spec, run.folder, run.progress, fps)
     truth = truth[[row.video in collection.indices for row in rows]]
-    split_rows = _splits([row for row in rows if row.video in collection.indices], dataset)
-    indices = {
-        name: np.array([collection.indices[row.video] for row in part], int)
-        for name, part in split_rows.items()
-    }
-    if status != "finished":
+    rows = [row for row in rows if row.video in collection.indices]
+    val, test = (np.flatnonzero([row.split == split for row in rows]) for split in ("val", "test"))
+    if not finished:
         # Val rows may choose the weights only if they are not the rows that are scored.
-        validates = len(indices["val"]) > 1 and len(indices["test"]) > 0
-        splits = divide(split_rows["train"], collection, 0 if validates else settings.holdout)
-        splits |= {"unseen": indices["val"]} if validates else {}
+        validates = len(val) > 1 and len(test) > 0
+        collection.split(_train_rows(rows, dataset), 0 if validates else settings.holdout)
+        collection.splits |= {VALIDATION: val} if validates else {}
         with seeded(settings.seed):
-            temporal, described = starting_model(
-                start, pretrained, preset, settings, collection, splits["train"]
+            temporal, described = starting_model(start, pretrained, preset, settings, collection)
+            crops = (
+                settings.total_steps(len(collection.train_lengths)) * settings.batch * samplers.CLIP_FRAMES
             )
-            crops = settings.total_steps(len(splits["train"])) * settings.batch * samplers.CLIP_FRAMES
-            model = ClipClassifier(start.encoder, temporal, len(labels), settings, where, crops)
+            model = ClipClassifier(start.encoder, temporal, len(labels), settings, run.device, crops)
         window = (described["head"] or described["clips"])["window"]
         crop = augmenter(start.spec.encoder.image_size, Augmentation(frame_crop=False), settings.flip)
-        with Loader(collection, crop, where) as loader:
-            task = LabelObjective(truth, multi_label, model, loader, splits, settings, window)
-            schedule = Schedule.of(settings, task.epoch_clips, encoder_rate=settings.encoder_rate)
-            _, kept = train(task, schedule, out, where, progress, tensorboard)
+        with Loader(collection, crop, run.device) as loader:
+            objective = LabelObjective(truth, multi_label, model, loader, settings, window)
+            _, kept = run.train(objective, Schedule.of(settings, objective.epoch_clips))
 
-        def finish() -> None:
-            weights = {
-                "encoder_weights": write_encoder(out, start.encoder),
-                "weights": write_weights(out / WEIGHTS, model.top),
-            }
-            write_manifest(
-                out, "classifier", **stored | described | weights, spec=asdict(start.spec), kept=kept
-            )
-            (out / CHECKPOINT).unlink(missing_ok=True)
+        def write() -> str:
+            run.manifest["encoder_weights"] = write_encoder(run.folder, start.encoder)
+            return write_weights(run.folder / WEIGHTS, model.top)
 
-        ranks.on_first(finish)
+        run.finish(write, **described, spec=asdict(start.spec), kept=kept, trained_on=collection.trained_on())
 
-    split = "test" if len(indices["test"]) else "val"
-    chances = Classifier.load(out, str(where)).chances(collection, indices[split], progress)
-    scores = {
-        "split": split,
-        "videos": len(chances),
-        "clips": settings.test_clips,
-        "crops": settings.test_crops,
-    }
-    if chances:
-        scored = truth[[collection.indices[video] for video in chances]]
-        scores |= _scores(np.stack(list(chances.values())), scored, multi_label)
-    scores["skipped"] = collection.skipped
-    ranks.on_first(lambda: write_json(out / SCORES, scores))
-    return Finetuned(out, scores, collection.skipped)
+    split = "test" if len(test) else "val"
+    shared = shared_groups([row for row in rows if row.split in ("train", split)], run.progress)
+    scores = {"split": split, "groups_in_train_and_test": len(shared)}
+    scores |= _test(run, collection, test if len(test) else val, truth)
+    ranks.on_first(lambda: write_json(run.folder / SCORES, scores))
+    return Finetuned(run.folder, scores, collection.skipped)

@@ -1,42 +1,100 @@
-"""`tssl pretrain-frames` (stage one) and `tssl pretrain-joint` (the paper's own method)."""
+"""`tssl pretrain-frames` is stage one, which trains the encoder contrastively (Eq. 2 to 4)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Unpack
 
 import numpy as np
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from tssl._core import ranks
-from tssl._core.artefact import PathLike, read_manifest, write_manifest
-from tssl._core.errors import TsslError
-from tssl._core.progress import SILENT, Progress
-from tssl.datasets.table import Row
+from tssl._core.artefact import PathLike
+from tssl._core.settings import named_options
+from tssl.datasets.folds import VALIDATION
+from tssl.datasets.table import Row, train_rows
 from tssl.temporal import samplers
-from tssl.temporal.batches import default_window, derive_for
-from tssl.temporal.head import WEIGHTS, head_manifest, write_weights
-from tssl.temporal.model import TemporalModel
-from tssl.temporal.objective import PRETEXT_SCORES
+from tssl.temporal.contrast import similarity
 from tssl.train.collection import Collection
-from tssl.train.loader import Loader, augmenter
-from tssl.train.loop import CHECKPOINT, Schedule, seeded, train
-from tssl.train.pixels import FrameObjective, JointObjective, projection_head
-from tssl.train.run import begin, status_of
-from tssl.train.settings import FrameSettings, JointSettings, tuning_settings
-from tssl.train.start import (
-    TOKEN_OPTIONS,
-    Start,
-    data_fingerprint,
-    divide,
-    enough_rows,
-    pretraining_videos,
-    sources_of,
-)
+from tssl.train.loader import BatchPlan, Loader, augmenter
+from tssl.train.loop import Schedule, autocast, seeded
+from tssl.train.pixels import PixelObjective
+from tssl.train.run import TrainingRun
+from tssl.train.settings import FrameOptions, FrameSettings
+from tssl.train.start import Start, data_fingerprint, enough_rows, sources_of
 from tssl.train.trainable import TrainableEncoder, write_encoder
-from tssl.video.sources import Source
+from tssl.video.sources import Source, find_videos
+
+
+def cross_clip_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
+    """Return Eq. 2, negated and as a mean, on two views of [clip, frame, dim].
+
+    Every frame of a clip's other view is a positive. As in the equation, the denominator holds the frames
+    of the other clips and no positive, so the loss can fall below zero.
+    """
+    logits = similarity(first.flatten(0, 1), second.flatten(0, 1), temperature)
+    clips = torch.arange(len(first), device=first.device).repeat_interleave(first.shape[1])
+    same = clips[:, None] == clips
+    positives = (logits * same).sum(1) / first.shape[1]
+    return (logits.masked_fill(same, -torch.inf).logsumexp(1) - positives).mean()
+
+
+def within_clip_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
+    """Return Eq. 4, negated and as a mean: a frame picks itself out among those of its clip's other view."""
+    return -similarity(first, second, temperature).log_softmax(-1).diagonal(0, 1, 2).mean()
+
+
+def projection_head(dim: int) -> nn.Module:
+    """This is Appendix C.1.2's. It is dropped after training, so it needs no running statistics."""
+    norm = nn.BatchNorm1d(512, track_running_stats=False)
+    return nn.Sequential(nn.Linear(dim, 512, bias=False), norm, nn.ReLU(), nn.Linear(512, 128))
+
+
+class FrameObjective(PixelObjective):
+    method: ClassVar = "frames"
+    not_worse: ClassVar[str | None] = "token_loss"
+
+    def __init__(self, start: Start, loader: Loader, settings: FrameSettings) -> None:
+        collection, dim = loader.collection, start.spec.encoder.dim
+        window = settings.window or samplers.default_window(collection.fps)
+        steps = settings.total_steps(samplers.epoch_clips(collection.train_lengths, window))
+        crops = steps * settings.batch * 2 * settings.frames
+        model = nn.ModuleDict({"encoder": TrainableEncoder(start.encoder, settings, loader.device, crops)})
+        with seeded(settings.seed):
+            model.update(self.new_modules(dim, collection, settings))
+        super().__init__(model.to(loader.device), loader, settings, window)
+        with torch.no_grad(), autocast(self.device, self.settings):  # before a checkpoint is loaded
+            self._start = {s: self.model.encoder(x, len(plan.videos)) for s, (x, plan) in self._fixed.items()}
+
+    def new_modules(self, dim: int, collection: Collection, settings: Any) -> dict[str, nn.Module]:
+        return {"project": projection_head(dim)}
+
+    def plan(self, key: str, videos: np.ndarray, rng: np.random.Generator) -> BatchPlan:
+        clips = samplers.window_clips(rng, self.lengths[videos], self.window, self.settings.frames)
+        return BatchPlan(key, videos, np.stack([clips, clips], axis=1))
+
+    def _contrast(self, views: Tensor) -> dict[str, Tensor]:
+        arguments = views[:, 0], views[:, 1], self.settings.temperature
+        cross, within = cross_clip_loss(*arguments), within_clip_loss(*arguments)
+        return {"cross": cross, "within": within, "loss": self.settings.cross_weight * cross + within}
+
+    def of_tokens(self, tokens: Tensor, plan: BatchPlan) -> dict[str, Any]:
+        views = tokens[:, :2]
+        return self._contrast(self.model.project(views.flatten(0, 2)).unflatten(0, views.shape[:3]))
+
+    def terms(self, inputs: Tensor, plan: BatchPlan) -> dict[str, Any]:
+        tokens = self.model.encoder(inputs, len(plan.videos))
+        terms = self.of_tokens(tokens, plan)
+        if not self.model.training:
+            # The projection starts at random, so the loss would fall even if the encoder learned nothing.
+            terms["token_loss"] = self._contrast(tokens)["loss"]
+            terms["cosine"] = F.cosine_similarity(tokens, self._start[plan.key], dim=-1).mean()
+        return terms
+
+    def write(self, run: TrainingRun) -> str:
+        """Store what was trained, and return the digest of the encoder's weights."""
+        return write_encoder(run.folder, self.model.encoder.frame_encoder)
 
 
 @dataclass(frozen=True)
@@ -51,128 +109,53 @@ class TrainedEncoder:
     def __fspath__(self) -> str:
         return str(self.path)
 
-
-@contextmanager
-def make_objective(
-    start: Start, collection: Collection, splits: dict[str, np.ndarray], settings: Any, device: torch.device
-) -> Iterator[FrameObjective]:
-    info, lengths = start.spec.encoder, collection.lengths[splits["train"]]
-    window, joint = settings.window or default_window(collection.fps), isinstance(settings, JointSettings)
-    crops = settings.total_steps(samplers.epoch_clips(lengths, window)) * settings.batch * 2 * settings.frames
-    model = nn.ModuleDict({"encoder": TrainableEncoder(start.encoder, settings, device, crops)})
-    with seeded(settings.seed):
-        model["project"] = projection_head(info.dim)
-        if joint:
-            model["head"] = TemporalModel(info.dim, derive_for(settings.for_head(), collection.fps, lengths))
-    with Loader(collection, augmenter(info.image_size, start.spec.settings.augmentation), device) as loader:
-        yield (JointObjective if joint else FrameObjective)(
-            model.to(device), loader, splits, settings, window
-        )
-
-
-def _write_head(
-    out: Path, task: Any, start: Start, splits: dict[str, np.ndarray], stored: dict[str, Any]
-) -> None:
-    head, kept, metadata = task.model.head, stored["kept"], task.loader.collection.metadata
-    spec = replace(
-        start.spec, encoder=replace(start.spec.encoder, name=str(out.absolute()), weights=stored["weights"])
-    )
-    digests = (metadata[video].digest for video in splits["train"])
-    manifest = head_manifest(task.settings.for_head(), head.settings, spec, stored["data"], digests)
-    pretext = {
-        split: {"videos": len(videos)} | {name: kept[split].get(name) for name in PRETEXT_SCORES}
-        for split, videos in splits.items()
-    }
-    finished = {"weights": write_weights(out / WEIGHTS, head), "step": kept["step"], "pretext": pretext}
-    write_manifest(out, "head", **manifest | finished)
+    @classmethod
+    def of(cls, path: Path, manifest: Mapping[str, Any]) -> TrainedEncoder:
+        return cls(path, manifest["first"], manifest["kept"], manifest["skipped"])
 
 
 def train_encoder(
-    kind: type[FrameSettings],
-    sources: list[Source],
-    rows: list[Row],
-    out: Path,
-    *,
-    preset: str = "default",
-    overwrite: bool = False,
-    keep_finished: bool = False,
-    tensorboard: bool = False,
-    device: str = "auto",
-    progress: Progress = SILENT,
-    **options: Any,
+    videos: PathLike | list[Source],
+    out: PathLike,
+    dataset: PathLike | list[Row] | None,
+    settings: FrameSettings,
+    options: Mapping[str, Any],
+    kind: type[FrameObjective] = FrameObjective,
 ) -> TrainedEncoder:
-    """With `keep_finished`, a finished encoder stays although its videos or our defaults have changed."""
-    settings = tuning_settings(kind, preset, {k: v for k, v in options.items() if k not in TOKEN_OPTIONS})
-    start, where, rows = Start.load(options, out, progress), ranks.join(device), enough_rows(rows, settings)
-    about = {"method": "joint" if kind is JointSettings else "frames", "start": start.spec.token_space()}
-    data, decides = data_fingerprint(rows, sources), about | asdict(settings)
-    if keep_finished:  # its caller chooses only the preset, which `epochs` tells, and the steps
-        decides = about | {"epochs": settings.epochs, "steps": settings.steps}
-    status = status_of(out, "encoder", decides, data, overwrite, keep_finished)
-    if status == "finished" or (status == "outdated" and read_manifest(out, "encoder")["weights"]):
-        progress.note(f"{out} is already trained.")
-        stored = read_manifest(out, "encoder")
-        return TrainedEncoder(out, stored["first"], stored["kept"], stored["skipped"])
+    run, sources = TrainingRun(out, "encoder", options), find_videos(videos)
+    rows = enough_rows(train_rows(dataset, [source.id for source in sources], run.progress), settings)
+    start = Start.load(options, out)
+    identity = {"method": kind.method, "start": start.spec.token_space()}
+    if stored := run.stored_result(asdict(settings), identity, data_fingerprint(rows, sources)):
+        return TrainedEncoder.of(run.folder, stored)
 
-    stored = about | {"encoder": start.spec.encoder.name, "asked": asdict(settings), "data": data}
-    begin(out, "encoder", stored | {"weights": None}, status)
-    collection = Collection.of(sources_of(rows, sources), start.spec, out, progress)
-    splits = divide(rows, collection, settings.holdout)
-    if settings.holdout and "unseen" not in splits:
-        progress.note("There are too few videos to hold any out, so training is watched on its own videos.")
-    if kind is JointSettings and collection.lengths[splits["train"]].max() < samplers.MIN_OFL_LENGTH:
-        raise TsslError(f"no video has the {samplers.MIN_OFL_LENGTH} frames of an OFL clip; keep more frames")
-    with make_objective(start, collection, splits, settings, where) as task:
-        schedule = Schedule.of(
-            settings,
-            task.epoch_clips,
-            encoder_rate=settings.encoder_rate,
-            min_cosine=settings.min_cosine,
-            not_worse=None if kind is JointSettings else "token_loss",
+    run.begin(encoder=start.spec.encoder.name)
+    collection = Collection(sources_of(rows, sources), start.spec, run.folder, run.progress)
+    if VALIDATION not in collection.split(rows, settings.holdout).splits and settings.holdout:
+        run.progress.note(
+            "There are too few videos to hold any out, so training is watched on its own videos."
         )
-        first, kept = train(task, schedule, out, where, progress, tensorboard)
-    if kind is JointSettings and schedule.steps and not kept["step"]:
-        raise TsslError(
-            f"no step of {out} was kept, so its head is untrained; lower encoder_rate, with --overwrite"
-        )
-    stored |= {"first": first, "kept": kept, "skipped": collection.skipped}
-
-    def finish() -> None:
-        stored["weights"] = write_encoder(out, start.encoder)
-        if kind is JointSettings:
-            _write_head(out, task, start, splits, stored)
-        write_manifest(out, "encoder", **stored)
-        (out / CHECKPOINT).unlink(missing_ok=True)
-
-    ranks.on_first(finish)
-    return TrainedEncoder(out, first, kept, collection.skipped)
+    crop = augmenter(start.spec.encoder.image_size, start.spec.settings.augmentation)
+    with Loader(collection, crop, run.device) as loader:
+        objective = kind(start, loader, settings)
+        schedule = Schedule.of(settings, objective.epoch_clips)
+        schedule.min_cosine, schedule.not_worse = settings.min_cosine, kind.not_worse
+        first, kept = run.train(objective, schedule)
+    results = {
+        "first": first,
+        "kept": kept,
+        "skipped": collection.skipped,
+        "trained_on": collection.trained_on(),
+    }
+    return TrainedEncoder.of(run.folder, run.finish(lambda: objective.write(run), **results))
 
 
+@named_options
 def pretrain_frames(
-    videos: PathLike,
-    out: PathLike,
-    *,
-    dataset: PathLike | None = None,
-    progress: Progress = SILENT,
-    **options: Any,
+    videos: PathLike, out: PathLike, *, dataset: PathLike | None = None, **options: Unpack[FrameOptions]
 ) -> TrainedEncoder:
-    """Stage one: train an encoder on unlabelled videos into the folder `out`, or resume the run there.
+    """Train an encoder on unlabelled videos into the folder `out`, or resume the run that is there.
 
-    `options` are `encoder`, `image_size`, `frame_step`, `fps`, `preset`, `overwrite`, `tensorboard`, `device`
-    and the fields of `FrameSettings`. With a `dataset` table, only its train rows are used.
+    With a `dataset` table, only its train rows are used.
     """
-    sources, rows = pretraining_videos(videos, dataset, progress)
-    return train_encoder(FrameSettings, sources, rows, Path(out), progress=progress, **options)
-
-
-def pretrain_joint(
-    videos: PathLike,
-    out: PathLike,
-    *,
-    dataset: PathLike | None = None,
-    progress: Progress = SILENT,
-    **options: Any,
-) -> TrainedEncoder:
-    """Train encoder and head together on Eq. 5. As `pretrain_frames`, with `fit` and `JointSettings`."""
-    sources, rows = pretraining_videos(videos, dataset, progress)
-    return train_encoder(JointSettings, sources, rows, Path(out), progress=progress, **options)
+    return train_encoder(videos, out, dataset, FrameSettings.of(options), options)

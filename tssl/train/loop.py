@@ -17,16 +17,20 @@ from tssl._core.artefact import SaveTimer, new_file, write_file
 from tssl._core.errors import TsslError
 from tssl._core.hardware import has_bf16
 from tssl._core.optimisation import OptimiserSettings
-from tssl._core.progress import Progress
+from tssl._core.progress import Phase, Progress
+from tssl.datasets.folds import VALIDATION
 
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.jsonl"
-CHECKPOINT_SECONDS = 50.0
+MIN_VALIDATION_VIDEOS = 8  # the loss on fewer is too noisy to choose weights or to lower the learning rate
 _PLATEAU_PATIENCE = 3  # validations without a new best, before the rate is halved
 
 
 class Objective(Protocol):
-    model: nn.Module
+    model: Any
+
+    @property
+    def validation_videos(self) -> int: ...
 
     def loss(self, batch: int) -> Tensor:
         """The loss of the batch with this number, which depends on that and the seed alone."""
@@ -35,13 +39,12 @@ class Objective(Protocol):
         """Figures with a "loss" among them, under "train" and, if any videos are held out, "unseen"."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schedule:
     settings: OptimiserSettings
     steps: int
     warmup: int
     measure_every: int
-    encoder_rate: float = 1.0  # the share of the learning rate that `model.encoder` gets
     # With this, the starting weights compete too, and training ends once a measured "cosine" is lower.
     min_cosine: float | None = None
     not_worse: str | None = None  # a figure in which the best weights may not be worse than the starting ones
@@ -50,10 +53,10 @@ class Schedule:
     title: str = "Training"
 
     @classmethod
-    def of(cls, settings: OptimiserSettings, epoch_clips: int, **options: Any) -> Schedule:
+    def of(cls, settings: OptimiserSettings, epoch_clips: int) -> Schedule:
         steps, epoch = settings.total_steps(epoch_clips), settings.epoch_steps(epoch_clips)
         every = max(25, epoch if settings.schedule == "plateau" else steps // 8)
-        return cls(settings, steps, steps // 16, every, **options)  # the paper warms up for 5 epochs of 80
+        return cls(settings, steps, steps // 16, every)  # the paper warms up for 5 epochs of 80
 
 
 @dataclass
@@ -90,20 +93,21 @@ def _measure(objective: Objective, schedule: Schedule, state: _State) -> None:
         figures = objective.measure()
     objective.model.train()
     state.history.append({"step": state.step, "learning_rate": _learning_rate(schedule, state), **figures})
-    judged = figures.get("unseen", figures["train"])
+    judged = figures.get(VALIDATION, figures["train"])
     if schedule.min_cosine is not None and state.step and not judged["cosine"] >= schedule.min_cosine:
         state.strayed = True
         return
-    if better := judged["loss"] < state.best_loss:
-        state.best_loss, state.waited = judged["loss"], 0
+    reliable = objective.validation_videos >= MIN_VALIDATION_VIDEOS
+    if better := (loss := figures[VALIDATION if reliable else "train"]["loss"]) < state.best_loss:
+        state.best_loss, state.waited = loss, 0
     elif state.step > schedule.warmup:
         state.waited += 1
         if state.waited >= _PLATEAU_PATIENCE:
             state.scale, state.waited = state.scale / 2, 0
-    chooses = schedule.settings.keep == "best" and "unseen" in figures
+    chooses = schedule.settings.keep == "best" and VALIDATION in figures
     figure = schedule.not_worse
-    allowed = not chooses or figure is None or judged[figure] <= state.history[0]["unseen"][figure]
-    if (better and allowed) or not chooses:
+    allowed = not chooses or figure is None or judged[figure] <= state.history[0][VALIDATION][figure]
+    if allowed and (better or not reliable or not chooses):
         state.kept = len(state.history) - 1
         if chooses or schedule.min_cosine is not None:
             state.kept_weights = {k: v.to("cpu", copy=True) for k, v in _changing(objective.model).items()}
@@ -137,7 +141,7 @@ class Stepper:
             [
                 {
                     "params": parameters,
-                    "share": schedule.encoder_rate if in_encoder else 1.0,
+                    "share": vars(self.settings)["encoder_rate"] if in_encoder else 1.0,
                     "weight_decay": self.settings.weight_decay * decays,
                 }
                 for (in_encoder, decays), parameters in groups.items()
@@ -219,11 +223,12 @@ def train(
         if writes:
             write_file(folder / METRICS, "".join(json.dumps(line) + "\n" for line in state.history).encode())
         if board:
-            for split in ("train", "unseen"):
+            for split in ("train", VALIDATION):
                 for name, value in state.history[-1].get(split, {}).items():
                     board.add_scalar(f"{name}/{split}", value, state.step)
 
     def save() -> None:
+        _check_finite(total, model, state.step, checkpoint)
         saved = {
             "model": _changing(model),
             "optimiser": take_step.optimiser.state_dict(),
@@ -232,29 +237,20 @@ def train(
         with new_file(checkpoint) as path, path.open("wb") as file:
             torch.save(saved, file)
 
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            if not state.history and (schedule.min_cosine is not None or not schedule.steps):
-                record()
-            progress.start(schedule.title, "steps", schedule.steps, state.step)
-            timer, total = SaveTimer(CHECKPOINT_SECONDS), torch.zeros((), device=device)
+    timer, total = SaveTimer(), torch.zeros((), device=device)
+    with board or nullcontext(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        if not state.history and (schedule.min_cosine is not None or not schedule.steps):
+            record()
+        with Phase(progress, schedule.title, "steps", schedule.steps, state.step) as phase:
             while state.step < schedule.steps and not state.strayed:
                 total += take_step(state.step, _learning_rate(schedule, state))
                 state.step += 1
-                measures = state.step % schedule.measure_every == 0 or state.step == schedule.steps
-                saves = writes and (timer.due() or (schedule.saves_end and state.step == schedule.steps))
-                if measures or saves:  # not every step: it would stall a GPU
-                    _check_finite(total, model, state.step, checkpoint)
-                if measures:
+                if (last := state.step == schedule.steps) or state.step % schedule.measure_every == 0:
+                    _check_finite(total, model, state.step, checkpoint)  # not every step: it stalls a GPU
                     record()
-                if saves:
-                    with timer.saving():
-                        save()
-                progress.update(state.step, schedule.steps)
-    finally:
-        progress.finish()
-        if board:
-            board.close()
+                if writes:
+                    timer.save_if_due(save, force=last and schedule.saves_end)
+                phase.advance()
     kept = state.history[state.kept]
     if state.strayed:
         progress.note(

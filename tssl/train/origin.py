@@ -1,82 +1,71 @@
 """What fine-tuning starts from: an image encoder with a trained or a new head, or a video backbone."""
 
-import copy
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tssl._core.artefact import PathLike, read_manifest
 from tssl._core.errors import SettingError, TsslError
-from tssl._core.progress import Progress
+from tssl.cache.spec import TokenOptions
 from tssl.encoders.files import VIDEO_MODEL
 from tssl.encoders.video.base import VideoBackbone
 from tssl.encoders.video.loading import as_backbone, backbone_for, load_model
-from tssl.temporal.batches import derive_for
 from tssl.temporal.head import Head
 from tssl.temporal.model import TemporalModel
-from tssl.temporal.settings import temporal_settings
+from tssl.temporal.settings import TemporalSettings
 from tssl.train.collection import Collection
 from tssl.train.settings import FinetuneSettings, finetune_settings
-from tssl.train.start import TOKEN_OPTIONS, Start, clip_window
+from tssl.train.start import Start, clip_window
 
 
-def _starting_head(head: PathLike | Head | None, options: dict[str, Any]) -> Head | None:
-    """The head to start from. Its sampling fills in what `options` leave out."""
-    if head is None:
-        return None
-    head = Head.load(head)
+def _head_options(head: Head, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The head's encoder and sampling fill in what `options` leave out."""
     if head.manifest["model"]:
         raise TsslError(f"{head.path} has your own model, which a classifier cannot store; use a plain head")
     beside = (head.path / "encoder.json").is_file()  # after joint training, wherever the folder has moved
     tokens = head.manifest["tokens"] | {"encoder": head.path if beside else head.manifest["encoder"]}
-    options |= {name: tokens[name] for name in TOKEN_OPTIONS if options.get(name) is None}
-    return head
+    return {**options} | {
+        name: tokens[name] for name in TokenOptions.__annotations__ if options.get(name) is None
+    }
 
 
 def starting_point(
-    head: PathLike | Head | None,
-    backbone: str | None,
-    preset: str,
-    options: dict[str, Any],
-    out: Path,
-    progress: Progress,
+    head: PathLike | Head | None, backbone: str | None, options: Mapping[str, Any], out: PathLike
 ) -> tuple[Start, Head | None, FinetuneSettings]:
     """A joint folder as the encoder brings its head, and one of masked pretraining its video model."""
     if head is not None and backbone is not None:
         raise SettingError("a video backbone takes no head; leave one of them out")
-    if head is None and options.get("encoder") and Path(options["encoder"], "encoder.json").is_file():
-        stored = read_manifest(Path(options["encoder"]), "encoder")
-        head = options["encoder"] if stored["method"] == "joint" and backbone is None else None
+    if head is None and (encoder := options.get("encoder")) and Path(encoder, "encoder.json").is_file():
+        stored = read_manifest(Path(encoder), "encoder")
+        head = encoder if stored["method"] == "joint" and backbone is None else None
         if stored["method"] == "masked" and stored["weights"]:
-            options["encoder"] = Path(options["encoder"], VIDEO_MODEL)
-    pretrained = _starting_head(head, options)
-    start = Start.load(options, out, progress, backbone, load_model)
-    if pretrained:
-        pretrained.check_fits(start.spec, start.spec.encoder.name)
+            options = {**options, "encoder": Path(encoder, VIDEO_MODEL)}
+    if head is not None:
+        # It is read anew, so that the caller's stays as it is, and without the layers of their own tasks.
+        head = Head.load(head.path if isinstance(head, Head) and not head.manifest["model"] else head)
+        options = _head_options(head, options)
+    start = Start.load({**options, "backbone": backbone}, out, load_model)
+    if head is not None:
+        head.check_fits(start.spec, start.spec.encoder.name)
+        inherited = {*start.spec.trained_on, *head.manifest["trained_on"]}
+        start = Start(start.encoder, replace(start.spec, trained_on=tuple(sorted(inherited))))
     if backbone is None and start.encoder.frames == 1:
-        return start, pretrained, finetune_settings(preset, None, options)
-    settings = finetune_settings(preset, backbone_for(start.encoder).kind, options)
+        return start, head, finetune_settings(None, options)
+    settings = finetune_settings(backbone_for(start.encoder).kind, options)
     model = as_backbone(start.encoder, settings.frames)
     return Start(model, replace(start.spec, encoder=model.info)), None, settings
 
 
 def starting_model(
-    start: Start,
-    pretrained: Head | None,
-    preset: str,
-    settings: FinetuneSettings,
-    collection: Collection,
-    videos: np.ndarray,
+    start: Start, pretrained: Head | None, preset: str, settings: FinetuneSettings, collection: Collection
 ) -> tuple[TemporalModel | None, dict[str, Any]]:
-    """The head, if any; and for the manifest its settings, or else how the backbone's clips are sampled."""
+    """Return the head, if any, and for the manifest its settings or how the backbone's clips are sampled."""
     if isinstance(start.encoder, VideoBackbone):
         window = clip_window(start.encoder, settings.window, collection.fps)
         return None, {"head": None, "clips": {"rate": collection.fps, "window": window}}
     if pretrained:
-        return copy.deepcopy(pretrained.model), {"head": asdict(pretrained.settings)}
-    derived = derive_for(
-        temporal_settings(preset.removesuffix("-ssv2")), collection.fps, collection.lengths[videos]
-    )
+        return pretrained.model, {"head": asdict(pretrained.settings)}
+    asked = TemporalSettings.of({"preset": preset.removesuffix("-ssv2")})
+    derived = asked.derived(collection.fps, collection.train_lengths)
     return TemporalModel(start.spec.encoder.dim, derived), {"head": asdict(derived)}

@@ -1,144 +1,130 @@
-"""The settings of stage one, joint training and fine-tuning, and their presets."""
+"""These are the settings of stage one, joint training and fine-tuning, and their presets."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
 
-from tssl._core.errors import SettingError, check_choice, check_range
-from tssl._core.optimisation import OptimiserSettings
-from tssl._core.settings import convert_fields
-from tssl.temporal.settings import PRESETS, TemporalSettings
+from tssl._core.errors import SettingError
+from tssl._core.optimisation import OptimiserSettings, TrainingOptions
+from tssl._core.settings import Count, PartialShare, Range, Size, Weight
+from tssl.cache.spec import TokenOptions
+from tssl.temporal.settings import PAPER_HEAD, PAPER_OPTIMISER, Temperature, TemporalOptions, TemporalSettings
+
+Batch = Annotated[int, Range(2, 2**16)]  # one video alone would have no negatives
+
+# Appendix C.2. A batch of 128 videos is thousands of crops, which fit only with checkpointing.
+_PAPER = PAPER_OPTIMISER | {"blocks": None, "encoder_rate": 1.0, "checkpointing": True}
+_PAPER_FRAMES = _PAPER | {"frames": 8, "window": 32, "cross_weight": 1.0, "min_cosine": -1.0}
+_PAPER_FINETUNE = _PAPER | {"schedule": "cosine", "test_clips": 10}
+# BEVT's Appendices D and E. They leave open TimeSformer's batch, and Swin's clips at test.
+_BEVT = {"learning_rate": 5e-4, "encoder_rate": 0.1, "weight_decay": 0.05, "batch": 64}
+_BEVT_BACKBONES = {
+    "swin": _BEVT | {"frames": 32, "epochs": 60, "test_clips": 4},
+    "timesformer": _BEVT | {"frames": 8, "epochs": 30, "test_clips": 1},
+}
+_FIXED_IN_JOINT = ("frames", "rate", "whiten", "change_width", "plain_share", "clip_level", "shuffle_frames")
 
 
 @dataclass(frozen=True)
-class EncoderTraining(OptimiserSettings):
-    epochs: int = 5
+class EncoderSettings(OptimiserSettings):
+    epochs: Size = 5
     step_range: tuple[int, ...] = (100, 2000)
-    batch: int = 16
-    learning_rate: float = 1e-3
-    encoder_rate: float = 0.02  # the encoder's share of that
-    blocks: int | None = 2  # how many of the encoder's last blocks are trained; None: all of it
+    batch: Batch = 16
+    learning_rate: Annotated[float, Range(1e-9)] = 1e-3
+    encoder_rate: Weight = 0.02  # the encoder's share of the learning rate
+    blocks: Count | None = 2  # how many of the encoder's last blocks are trained; None: all of it
     checkpointing: bool = False  # compute activations again in the backward pass, instead of keeping them
+    frames: int | None = None  # in a clip; None: the video backbone's own number
+    window: Count | None = None  # how many frames of the video a clip is spread over
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_range("batch", self.batch, 2)
-        check_range("encoder_rate", self.encoder_rate, 0)
-        check_range("blocks", 1 if self.blocks is None else self.blocks, 1)
+
+class EncoderOptions(TrainingOptions, TokenOptions, total=False):
+    encoder_rate: float
+    blocks: int | None
+    checkpointing: bool
+    frames: int | None
+    window: int | None
 
 
 @dataclass(frozen=True)
-class FrameSettings(EncoderTraining):
-    frames: int = 4  # of each clip
-    window: int | None = None  # the frames that they are spread over
-    temperature: float = 0.1
-    cross_weight: float = 0.1  # of Eq. 2, beside Eq. 4's 1: it also pushes apart videos of one kind
-    min_cosine: float = 0.9  # training ends before unseen tokens are less like the starting encoder's
+class FrameSettings(EncoderSettings):
+    presets: ClassVar = {"default": {}, "paper": _PAPER_FRAMES}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("frames", self.frames, (2, 4, 8))
-        check_range("window", 1 if self.window is None else self.window, 1)
-        check_range("temperature", self.temperature, 1e-3, 100)
-        check_range("cross_weight", self.cross_weight, 0)
-        check_range("min_cosine", self.min_cosine, -1, 1)
+    frames: Literal[2, 4, 8] = 4
+    temperature: Temperature = 0.1
+    cross_weight: Weight = 0.1  # of Eq. 2, beside Eq. 4's 1: it also pushes apart videos of one kind
+    min_cosine: Annotated[float, Range(-1, 1)] = 0.9  # training ends before tokens move further than this
+
+
+class FrameOptions(EncoderOptions, total=False):
+    temperature: float
+    cross_weight: float
+    min_cosine: float
 
 
 @dataclass(frozen=True)
 class JointSettings(FrameSettings, TemporalSettings):
-    """`contrast` weighs Eq. 2 and 4 here."""
+    """Here `contrast` is the weight of Eq. 2 and 4."""
 
-    batch: int = 8
-    frames: int = 8
+    presets: ClassVar = {"default": {}, "paper": PAPER_HEAD | _PAPER_FRAMES}
+
+    batch: Batch = 8
+    frames: Literal[2, 4, 8] = 8
     whiten: bool = False
     change_width: int = 0
     plain_share: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in (
-            "frames",
-            "rate",
-            "whiten",
-            "change_width",
-            "plain_share",
-            "clip_level",
-            "shuffle_frames",
-        ):
+        for name in _FIXED_IN_JOINT:
             if getattr(self, name) != getattr(JointSettings, name):
                 raise SettingError(f"joint training cannot change {name}; leave it out")
         if not (self.ofl or self.tsp):
             raise SettingError("ofl and tsp are both 0, which is stage one; use `tssl pretrain-frames`")
 
     def for_head(self) -> TemporalSettings:
-        values = {field.name: getattr(self, field.name) for field in fields(TemporalSettings)}
-        return replace(TemporalSettings(**values), contrast=0.0)
+        return TemporalSettings.of(vars(self) | {"contrast": 0.0})
+
+
+class JointOptions(FrameOptions, TemporalOptions): ...
 
 
 @dataclass(frozen=True)
-class FinetuneSettings(EncoderTraining):
-    epochs: int = 10
+class FinetuneSettings(EncoderSettings):
+    # Some classes of Something-Something differ in left and right alone.
+    presets: ClassVar = {
+        "default": {},
+        "paper": _PAPER_FINETUNE,
+        "paper-ssv2": _PAPER_FINETUNE | {"flip": False},
+    }
+
+    epochs: Size = 10
     step_range: tuple[int, ...] = (100, 2**31)
-    encoder_rate: float = 0.05
-    keep: str = "last"
-    holdout: float = 0.0  # for a table without val rows
-    dropout: float = 0.3  # before the classifier
-    smoothing: float = 0.1  # of single labels
+    encoder_rate: Weight = 0.05
+    keep: Literal["best", "last"] = "last"
+    holdout: PartialShare = 0.0  # for a table without val rows
+    dropout: PartialShare = 0.3  # before the classifier
+    smoothing: PartialShare = 0.1  # of single labels
     flip: bool = True
-    test_clips: int = 3
-    test_crops: int = 3
-    frames: int | None = None  # of a video backbone's clip; None: its own number
-    window: int | None = None  # the frames that they are spread over
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("dropout", "smoothing"):
-            check_range(name, getattr(self, name), 0, 0.95)
-        check_range("test_clips", self.test_clips, 1, 100)
-        check_range("window", 1 if self.window is None else self.window, 1)
-        check_choice("test_crops", self.test_crops, (1, 3))
+    test_clips: Annotated[int, Range(1, 100)] = 3
+    test_crops: Literal[1, 3] = 3
 
 
-# Appendix C.2. A batch of 128 videos is thousands of crops, which fit only with checkpointing.
-_PAPER: dict[str, Any] = {
-    field.name: getattr(PRESETS["paper"], field.name) for field in fields(OptimiserSettings)
-}
-_PAPER |= {"blocks": None, "encoder_rate": 1.0, "checkpointing": True}
-_PAPER_FRAMES = _PAPER | {"frames": 8, "window": 32, "cross_weight": 1.0, "min_cosine": -1.0}
-_PAPER_PRESETS = {
-    FrameSettings: _PAPER_FRAMES,
-    JointSettings: vars(PRESETS["paper"]) | _PAPER_FRAMES | {"contrast": 1.0, "temperature": 0.1},
-    FinetuneSettings: _PAPER | {"schedule": "cosine", "holdout": 0.0, "test_clips": 10},
-}
+class FinetuneOptions(EncoderOptions, total=False):
+    dropout: float
+    smoothing: float
+    flip: bool
+    test_clips: int
+    test_crops: int
 
 
-def tuning_settings(kind: Any, preset: str, changes: dict[str, Any]) -> Any:
-    """An instance of `kind`, one of the classes here."""
-    check_choice("preset", preset, tuple(PRESETS))
-    return replace(kind(**_PAPER_PRESETS[kind] if preset == "paper" else {}), **convert_fields(kind, changes))
-
-
-# BEVT's Appendices D and E. They leave open TimeSformer's batch, and Swin's clips at test.
-_BACKBONE_PAPER: dict[str, dict[str, Any]] = {
-    "swin": {"frames": 32, "epochs": 60, "batch": 64, "test_clips": 4},
-    "timesformer": {"frames": 8, "epochs": 30, "batch": 64, "test_clips": 1},
-}
-FINETUNE_PRESETS = (*PRESETS, "paper-ssv2")
-
-
-def finetune_settings(preset: str, backbone: str | None, changes: dict[str, Any]) -> FinetuneSettings:
-    """`backbone` is None for an image encoder with a head."""
-    check_choice("preset", preset, FINETUNE_PRESETS)
-    values: dict[str, Any] = {}
+def finetune_settings(backbone: str | None, options: Mapping[str, Any]) -> FinetuneSettings:
+    """The paper's presets depend on the video `backbone`, which is None for an image encoder with a head."""
+    preset, defaults = options.get("preset", "default"), {}
     if backbone and preset != "default":
-        values = _BACKBONE_PAPER[backbone] | {
-            "learning_rate": 5e-4,
-            "encoder_rate": 0.1,
-            "weight_decay": 0.05,
-        }
-    if preset == "paper-ssv2":  # some of its classes differ in left and right alone
-        values |= {"flip": False} | ({"epochs": 15} if backbone == "timesformer" else {})
-    values |= convert_fields(FinetuneSettings, changes)
-    settings = tuning_settings(FinetuneSettings, preset.removesuffix("-ssv2"), values)
+        shorter = (preset, backbone) == ("paper-ssv2", "timesformer")
+        defaults = _BEVT_BACKBONES[backbone] | ({"epochs": 15} if shorter else {})
+    settings = FinetuneSettings.of({**defaults, **options})
     if not backbone and (settings.frames, settings.window) != (None, None):
         raise SettingError("frames and window are for a video backbone; leave them out, or choose a backbone")
     return settings

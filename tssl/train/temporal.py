@@ -1,197 +1,152 @@
-"""`tssl pretrain-temporal`: stage two. It reads cached tokens, and never a label or the encoder."""
+"""`tssl pretrain-temporal` is stage two. It reads cached tokens, and never a label or the encoder."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tssl._core import ranks
-from tssl._core.artefact import PathLike, differences, read_manifest, write_manifest
+from tssl._core.artefact import PathLike, differences, write_manifest
 from tssl._core.errors import SettingError, TsslError
-from tssl._core.progress import SILENT, Progress
+from tssl._core.progress import Progress
+from tssl._core.settings import given, named_options
 from tssl.cache.reader import FeatureCache
-from tssl.datasets.folds import hold_out
+from tssl.datasets.folds import VALIDATION, hold_out
 from tssl.datasets.table import Row, train_rows
+from tssl.metrics.names import score_keys
 from tssl.temporal import samplers
 from tssl.temporal.batches import ClipBatches, derive
-from tssl.temporal.head import WEIGHTS, Head, head_manifest, write_weights
-from tssl.temporal.model import ModelFactory, TemporalModel
-from tssl.temporal.objective import Loss, loss_terms, pretext_scores
-from tssl.temporal.settings import READOUT_FIELDS, TemporalSettings, temporal_settings
+from tssl.temporal.custom import CustomCode, Loss, ModelFactory
+from tssl.temporal.head import WEIGHTS, Head, head_fields, write_weights
+from tssl.temporal.model import TemporalModel
+from tssl.temporal.objective import loss_terms, pretext_scores
+from tssl.temporal.settings import READOUT_FIELDS, TemporalOptions, TemporalSettings
+from tssl.temporal.tasks.base import PretextTask
 from tssl.temporal.whitening import jitter_whitening
-from tssl.train.identity import code_name
-from tssl.train.loop import CHECKPOINT, Schedule, seeded, train
-from tssl.train.run import begin, status_of
+from tssl.train.loop import Schedule, seeded
+from tssl.train.run import TrainingRun
 
 _MEASURED_CLIPS = 128
 
 
 class TemporalObjective:
     def __init__(
-        self,
-        network: TemporalModel,
-        cache: FeatureCache,
-        videos: dict[str, list[str]],
-        extra: Loss | None,
-        device: torch.device,
+        self, model: TemporalModel, cache: FeatureCache, splits: dict[str, list[str]], device: torch.device
     ) -> None:
-        settings = network.settings
-        self.model: nn.Module = network
-        self.network, self.cache, self.videos, self.extra = network, cache, videos, extra
-        weights = {"ofl": settings.ofl, "tsp": settings.tsp, "pair": settings.contrast}
-        tasks = [task for task, weight in weights.items() if weight or extra]
-        batches = partial(ClipBatches, cache, device=device, derived=True)
-        self.batches = batches(settings, videos["train"], tasks=tasks)
+        self.model, self.cache, self.splits, settings = model, cache, splits, model.settings
+        weights = {task.name: task.weight for task in model.tasks} | {"pair": settings.contrast}
+        wanted = [name for name, weight in weights.items() if weight or model.code.loss]
+
+        def batches(settings: TemporalSettings, video_ids: list[str], names: list[str]) -> ClipBatches:
+            made = ClipBatches(
+                cache, settings, video_ids, tasks=model.code.tasks, device=device, derived=True
+            )
+            made.sampled = [name for name in made.sampled if name in names]
+            return made
+
+        self.batches = batches(settings, splits["train"], wanted)
         fixed = replace(settings, seed=settings.seed + 1, batch=_MEASURED_CLIPS)
+        measured = {split: batches(fixed, ids, self.batches.sampled) for split, ids in splits.items()}
+        # Validation videos may be too few or too short for a kind of clip, which a user's loss then misses.
+        complete = {split: made.sampled == self.batches.sampled for split, made in measured.items()}
         self._fixed = {
-            split: batches(fixed, ids, tasks=self.batches.tasks).batch(0) for split, ids in videos.items()
+            s: (made.batch(0), model.code.loss if complete[s] else None) for s, made in measured.items()
         }
+        self.validation_videos = len(splits[VALIDATION]) if complete.get(VALIDATION) else 0
 
     def loss(self, batch: int) -> Tensor:
-        return loss_terms(self.network, self.batches.batch(batch), self.extra)["loss"]
+        return loss_terms(self.model, self.batches.batch(batch), self.model.code.loss)["loss"]
 
     def measure(self) -> dict[str, dict[str, float]]:
         figures = {}
-        for split, batch in self._fixed.items():
-            terms = {name: term.item() for name, term in loss_terms(self.network, batch, self.extra).items()}
-            scores = pretext_scores(self.network, self.cache, self.videos[split], _MEASURED_CLIPS)
-            figures[split] = terms | {
-                name: v for name in ("ofl_ap", "tsp_top1") if (v := scores[name]) is not None
-            }
+        for split, fixed in self._fixed.items():
+            terms = {name: term.item() for name, term in loss_terms(self.model, *fixed).items()}
+            scores = pretext_scores(self.model, self.cache, self.splits[split], _MEASURED_CLIPS)
+            figures[split] = terms | given({key: scores[key] for key in score_keys(scores)})
         return figures
 
 
-def training_rows(cache: FeatureCache, dataset: PathLike | None, progress: Progress) -> list[Row]:
-    if not len(cache):
-        raise TsslError(f"{cache.path} holds no videos; run `tssl extract` first")
-    if dataset is None:
-        return [Row(video, group=cache.digest(video)) for video in cache.video_ids]  # copies stay together
-    return train_rows(dataset, cache.video_ids, progress)
-
-
-def _explain(task: TemporalObjective, asked: TemporalSettings, progress: Progress) -> None:
-    """Say what the policy for short videos did."""
-    batches, total = task.batches, len(task.videos["train"])
-    if asked.skips and batches.skips != asked.skips and asked.tsp:
-        progress.note(f"Most videos are too short for skips {asked.skips}, so TSP uses {batches.skips}.")
+def _explain(batches: ClipBatches, videos: int, asked: TemporalSettings, progress: Progress) -> None:
+    """Tell the user which videos are too short for each task."""
+    if asked.skips and (skips := batches.settings.skips) != asked.skips and asked.tsp:
+        progress.note(f"Most videos are too short for skips {asked.skips}, so TSP uses {skips}.")
     slow = "" if batches.clock.steady.all() else f", or well under {batches.settings.rate:g} a second,"
-    needs = {
-        "ofl": samplers.ofl_min_length(asked.min_distance),
-        "tsp": samplers.tsp_min_length(batches.skips),
-    }
-    for name, frames in needs.items():
-        if short := total - len(batches.videos.get(name, range(total))):
+    for name, task in batches.tasks.items():
+        if task.weight and (short := videos - len(batches.videos[name])):
             progress.note(
-                f"{short:,} of {total:,} videos have under {frames} frames{slow * (name == 'tsp')} "
-                f"and give no {name.upper()} clip."
+                f"{short:,} of {videos:,} videos have under {task.min_frames} frames"
+                f"{slow * task.needs_steady_rate} and give no {name.upper()} clip."
             )
 
 
 def train_head(
     cache: FeatureCache,
-    rows: list[Row],
-    asked: TemporalSettings,
-    out: Path,
-    *,
-    model: ModelFactory | None = None,
-    loss: Loss | None = None,
-    overwrite: bool = False,
-    follow_data: bool = False,
-    tensorboard: bool = False,
-    device: str = "auto",
-    progress: Progress = SILENT,
+    out: PathLike,
+    dataset: PathLike | list[Row] | None,
+    code: CustomCode,
+    options: Mapping[str, Any],
 ) -> Head:
-    """`pretrain_temporal`, for rows and settings that are already at hand.
-
-    With `follow_data`, a head that differs only in its videos is replaced without `overwrite`.
-    """
+    """With the option `follow_data`, a head that differs only in its videos is replaced unasked."""
+    asked, run = TemporalSettings.of(options), TrainingRun(out, "head", options)
     if cache.spec.encoder.frames > 1:
         raise TsslError(f"{cache.path} holds a video model's features; evaluate or index it without a head")
-    videos = hold_out(rows, asked.holdout)
-    settings, where = derive(asked, cache, videos["train"]), ranks.join(device)
-    code = {"model": code_name(model), "loss": code_name(loss)}
-    data = [cache.fingerprint(ids) for ids in videos.values()]
-    manifest = head_manifest(asked, settings, cache.spec, data, map(cache.digest, videos["train"])) | code
-    decides = {key: value for key, value in asdict(asked).items() if key not in READOUT_FIELDS} | code
-    status = status_of(out, "head", decides, data, overwrite, follow_data)
-    if status == "outdated":
-        progress.note("The training videos have changed, so the head is trained again.")
-    if status == "finished":
-        stored = read_manifest(out, "head")
-        if differences(stored["asked"], asdict(asked)):  # only the read-out
-            stored |= {key: manifest[key] for key in ("asked", "settings")}
-            ranks.on_first(lambda: write_manifest(out, "head", **stored))
-        progress.note(f"{out} is already trained.")
-        return Head.load(out, model, where)
+    if dataset is None:
+        dataset = [Row(video, group=cache.digest(video)) for video in cache.video_ids]  # copies stay together
+    splits = hold_out(train_rows(dataset, cache.video_ids, run.progress), asked.holdout)
+    settings = derive(asked, cache, splits["train"])
+    data = [cache.fingerprint(ids) for ids in splits.values()]
+    if stored := run.stored_result(
+        asdict(asked), code.names(), data, any(code.names().values()), READOUT_FIELDS
+    ):
+        if differences(stored["asked"], asdict(asked)):  # only the read-out has changed
+            stored |= {"asked": asdict(asked), "settings": asdict(settings)}
+            ranks.on_first(lambda: write_manifest(run.folder, "head", **stored))
+        return Head.read(run.folder, code, run.device)
 
     with seeded(settings.seed):
-        network = TemporalModel(cache.dim, settings, model)
-    if network.whitening is not None:
-        network.whitening.copy_(torch.from_numpy(jitter_whitening(cache, videos["train"])))
-    task = TemporalObjective(network, cache, videos, loss, where)
-    lengths = cache.frame_counts[cache.positions(videos["train"])]
-    schedule = Schedule.of(settings, samplers.epoch_clips(lengths, task.batches.window))
-    if schedule.steps and not (settings.ofl or settings.tsp or settings.contrast or loss):
-        raise SettingError("ofl, tsp and contrast are all 0; give one a weight, or set steps to 0")
-    if schedule.steps and not task.batches.tasks:
+        model = TemporalModel(cache.dim, settings, code)
+    if model.whitening is not None:
+        model.whitening.copy_(torch.from_numpy(jitter_whitening(cache, splits["train"])))
+    objective = TemporalObjective(model, cache, splits, run.device)
+    lengths = cache.frame_counts[cache.positions(splits["train"])]
+    schedule = Schedule.of(settings, samplers.epoch_clips(lengths, settings.window or 1))
+    if schedule.steps and not code.trains(settings):
+        raise SettingError("every loss has the weight 0; give one a weight, or set steps to 0")
+    if schedule.steps and not objective.batches.sampled:
+        needs = ", ".join(f"{task.name.upper()} needs {task.min_frames} frames" for task in model.tasks)
         raise TsslError(
-            f"the videos of {cache.path} are too few or too short to train on (OFL needs "
-            f"{samplers.MIN_OFL_LENGTH} frames); add videos, or extract with a smaller frame step"
+            f"the videos of {cache.path} are too few or too short to train on ({needs}); "
+            "add videos, or extract with a smaller frame step"
         )
-    _explain(task, asked, progress)
+    _explain(objective.batches, len(lengths), asked, run.progress)
 
-    begin(out, "head", manifest, status)
-    _, kept = train(task, schedule, out, where, progress, tensorboard)
+    run.begin(**head_fields(settings, cache.spec, map(cache.digest, splits["train"])))
+    _, kept = run.train(objective, schedule)
     pretext = {
-        split: {"videos": len(ids), **pretext_scores(network, cache, ids)} for split, ids in videos.items()
+        split: {"videos": len(ids), **pretext_scores(model, cache, ids)} for split, ids in splits.items()
     }
-
-    def finish() -> None:
-        finished = {
-            "weights": write_weights(out / WEIGHTS, network),
-            "step": kept["step"],
-            "pretext": pretext,
-        }
-        write_manifest(out, "head", **manifest | finished)
-        (out / CHECKPOINT).unlink(missing_ok=True)
-
-    ranks.on_first(finish)
-    return Head.load(out, model, where)
+    run.finish(lambda: write_weights(run.folder / WEIGHTS, model), step=kept["step"], pretext=pretext)
+    return Head.read(run.folder, code, run.device)
 
 
+@named_options
 def pretrain_temporal(
     cache: PathLike | FeatureCache,
     out: PathLike,
     *,
     dataset: PathLike | None = None,
-    preset: str = "default",
     model: ModelFactory | None = None,
     loss: Loss | None = None,
-    overwrite: bool = False,
-    tensorboard: bool = False,
-    device: str = "auto",
-    progress: Progress = SILENT,
-    **settings: Any,
+    tasks: Sequence[PretextTask] = (),
+    **options: Unpack[TemporalOptions],
 ) -> Head:
     """Train a temporal head into the folder `out`, or resume the run that is there.
 
-    With a `dataset` table, only its train rows are used. `settings` change fields of the preset's
-    `TemporalSettings`. `model` replaces the transformer, and `loss` is added to the objective.
+    With a `dataset` table, only its train rows are used. `model` replaces the transformer, and `loss` and
+    `tasks` are added to the objective. A run with such code is reused only under the same `code_version`.
     """
-    asked = temporal_settings(preset, **settings)
-    cache = FeatureCache.open(cache)
     return train_head(
-        cache,
-        training_rows(cache, dataset, progress),
-        asked,
-        Path(out),
-        model=model,
-        loss=loss,
-        overwrite=overwrite,
-        tensorboard=tensorboard,
-        device=device,
-        progress=progress,
+        FeatureCache.open(cache).check_filled(), out, dataset, CustomCode(model, loss, tasks), options
     )

@@ -18,7 +18,7 @@ from tssl.encoders.files import CONFIG, WEIGHTS
 from tssl.encoders.image import FrameEncoder
 from tssl.engines.base import Engine, whole_groups
 from tssl.engines.choice import float_engine
-from tssl.train.settings import EncoderTraining
+from tssl.train.settings import EncoderSettings
 
 _BLOCK = "(Block|Bottleneck|Residual|SeparableConv)$"  # how the names of timm's classes of blocks end
 _CPU_CHUNK, _GPU_CHUNK = 16, 128  # crops; on a CPU, small chunks stay in the cache
@@ -70,7 +70,7 @@ class _Trunk(nn.Module):
 class TrainableEncoder(nn.Module):
     """It stays in evaluation mode, so that BatchNorm keeps its statistics and no path is dropped."""
 
-    def __init__(self, encoder: FrameEncoder, settings: EncoderTraining, device: torch.device, crops: int):
+    def __init__(self, encoder: FrameEncoder, settings: EncoderSettings, device: torch.device, crops: int):
         """`crops`: about how many it will see. On a CPU, frozen blocks run in OpenVINO."""
         super().__init__()
         self.device, self.checkpointing, self.frames = device, settings.checkpointing, encoder.frames

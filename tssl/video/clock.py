@@ -1,50 +1,57 @@
-"""One clock for videos of any frame rate, so that a skip of 4 is the same time in each."""
+"""One clock serves videos of any frame rate, so that a skip of 4 is the same time in each."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from tssl.cache.reader import FeatureCache
-
 TOLERANCE = 1.3  # 24, 25 and 30 frames a second count as one rate
+STAMP_ROUNDING = 0.001  # Matroska keeps times in whole milliseconds
 
 
-def _in_step(shortest: np.ndarray, longest: np.ndarray, rate: float) -> np.ndarray:
-    return (shortest * rate * TOLERANCE >= 1) & (longest * rate <= TOLERANCE)
+def sampling_ticks(numbers: Any, seconds: Any, frame_step: int, fps: float | None) -> Any:
+    """Return the tick of each decoded frame. Of the frames that share a tick, the first is kept."""
+    return np.floor((seconds + STAMP_ROUNDING) * fps) if fps else numbers // frame_step
 
 
-def on_clock(seconds: np.ndarray, rate: float | None) -> tuple[np.ndarray, bool]:
-    """The frame nearest to each tick, and whether the video has one for nearly every tick. None repeats."""
-    gaps = np.diff(seconds)
-    if not rate or _in_step(gaps, gaps, rate).all():
+def median_fps(frame_counts: np.ndarray, last_seconds: np.ndarray) -> float:
+    """Return the median frame rate of the videos that have more than one frame."""
+    rates = np.sort((frame_counts - 1)[last_seconds > 0] / last_seconds[last_seconds > 0])
+    return round(float(rates[(len(rates) - 1) // 2]), 2) or 0.01 if len(rates) else 1.0
+
+
+def in_step(shortest_gap: float, longest_gap: float, fps: float | None) -> bool:
+    """Return whether frames with such gaps between them can be taken for ticks as they are."""
+    return not fps or (shortest_gap * fps * TOLERANCE >= 1 and longest_gap * fps <= TOLERANCE)
+
+
+def on_clock(seconds: np.ndarray, fps: float | None) -> tuple[np.ndarray, bool]:
+    """Return the frame nearest to each tick, without repeats, and whether nearly every tick has one."""
+    if not fps or len(seconds) < 2 or in_step((gaps := np.diff(seconds)).min(), gaps.max(), fps):
         return np.arange(len(seconds)), True
-    exact = (seconds - seconds[0]) * rate
+    exact = (seconds - seconds[0]) * fps
     nearest = np.argsort(np.abs(exact - np.rint(exact)), kind="stable")
-    ticks, places = np.unique(np.rint(exact)[nearest], return_index=True)
-    return nearest[places], bool(len(ticks) * TOLERANCE >= ticks[-1] + 1)
+    ticks, indices = np.unique(np.rint(exact)[nearest], return_index=True)
+    return nearest[indices], bool(len(ticks) * TOLERANCE >= ticks[-1] + 1)
 
 
 class Clock:
-    """A cache's videos at `rate`: faster ones are thinned, and slower ones are not `steady`."""
+    """It puts videos on one frame rate. Faster ones are thinned, and slower ones are not `steady`."""
 
-    def __init__(self, cache: FeatureCache, rate: float | None) -> None:
-        self.lengths, self.steady = cache.frame_counts.copy(), np.ones(len(cache), bool)
-        self._starts, maps, size = np.full(len(cache), -1), [np.zeros(1, np.int32)], 1
-        runs = [
-            (video, record.shortest, record.longest)
-            for video, revision in enumerate(cache.catalogue.videos.values())
-            for record in revision.records
-            if record.longest
-        ]
-        videos, shortest, longest = np.array(runs).reshape(-1, 3).T
-        for video in np.unique(videos[~_in_step(shortest, longest, rate)]).astype(int) if rate else ():
-            frames, self.steady[video] = on_clock(cache.timestamps(cache.video_ids[video]), rate)
-            self.lengths[video], self._starts[video], size = len(frames), size, size + len(frames)
-            maps.append(frames.astype(np.int32))
+    def __init__(
+        self, counts: np.ndarray, times: Iterable[tuple[int, np.ndarray]], fps: float | None
+    ) -> None:
+        """`times` holds the index and the frames' seconds of each video that may be out of step."""
+        self.lengths, self.steady = counts.copy(), np.ones(len(counts), bool)
+        self._starts, maps, size = np.full(len(counts), -1), [np.zeros(1, np.int32)], 1
+        for video, seconds in times:
+            frames, self.steady[video] = on_clock(seconds, fps)
+            if len(frames) < len(seconds):
+                self.lengths[video], self._starts[video], size = len(frames), size, size + len(frames)
+                maps.append(frames.astype(np.int32))
         self._frames = np.concatenate(maps)
 
     def frames(self, videos: np.ndarray, ticks: np.ndarray) -> np.ndarray:
-        """[clip] videos and [clip, 8] ticks to frame numbers."""
+        """Turn [clip] videos and [clip, frame] ticks into frame numbers."""
         starts = self._starts[videos, None]
         return np.where(starts < 0, ticks, self._frames[np.where(starts < 0, 0, starts + ticks)])

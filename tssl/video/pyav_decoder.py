@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from av.video.reformatter import VideoReformatter
 from tssl._core.errors import VideoError
 from tssl.video.frames import DEFAULT_FPS, LazyFrame, check_size, stretch, with_times
 
-_SEEK_SECONDS = 4.0  # nearer than this, decoding on is as quick
+SEEK_SECONDS = 1.5  # nearer than this, decoding on is as quick
 # PQ and HLG would look grey and flat as they are, so they are mapped to BT.709.
 _TO_SDR: dict[int, dict[str, Any]] = {trc: {"dst_color_trc": 1, "dst_color_primaries": 1} for trc in (16, 18)}
 
@@ -91,13 +91,15 @@ def _from_before(
     container: InputContainer, stream: av.VideoStream, time: float, origin: float
 ) -> Iterator[av.VideoFrame] | None:
     """Frames from `time` or earlier. In MPEG-TS a seek gives the next key frame, so it goes further back."""
-    margin = _SEEK_SECONDS / 2
+    # In an MPEG program stream, times are guesses until the next stamp, which comes within 0.7 seconds.
+    guessed = container.format.name == "mpeg"
+    margin = 2.0 * guessed
     while time - margin > origin:
         container.seek(int((time - margin) * av.time_base))
         first = next(frames := container.decode(stream), None)
-        if first is not None and first.time is not None and first.time <= time:
-            return chain([first], frames)
-        margin *= 4
+        if first is not None and first.key_frame and first.time is not None and first.time <= time - guessed:
+            return dropwhile(lambda frame: guessed and (frame.time or 0) < time - 0.2, chain([first], frames))
+        margin = 4 * margin or 2.0
     return None
 
 
@@ -110,7 +112,7 @@ def decode(path: Path, threads: int, position: float = 0.0, start: float = 0.0) 
             container.seek((container.start_time or 0) + int(position * container.duration))
         frames: Iterator[av.VideoFrame] | None = container.decode(stream)
         origin = None
-        if start > _SEEK_SECONDS and (container.duration or 0) > start * av.time_base:
+        if start > SEEK_SECONDS and (container.duration or 0) > start * av.time_base:
             origin = next((frame.time for frame in container.decode(stream)), None) or 0.0
             frames = _from_before(container, stream, origin + start, origin)
         if frames is not None:

@@ -1,6 +1,7 @@
 """One way to read any video, whichever decoder does the work."""
 
 import math
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,11 +11,12 @@ import numpy as np
 from tssl._core.artefact import PathLike
 from tssl._core.errors import VideoError, check_choice
 from tssl.video import folder_decoder, pyav_decoder
+from tssl.video.clock import STAMP_ROUNDING, sampling_ticks
 from tssl.video.frames import DEFAULT_FPS, Frame, LazyFrame
 from tssl.video.isolation import isolated, isolated_call
 from tssl.video.sources import frame_files, is_pictures
 
-_STAMP_ROUNDING = 0.001  # Matroska keeps times in whole milliseconds
+_NO_FRAME = "no frame of it decodes; copy it again or re-encode it"
 
 
 @contextmanager
@@ -57,11 +59,11 @@ def read_frames(
     kept, last_tick, seconds = 0, -1, None
     with as_video_error(path):
         for index, (seconds, pixels) in enumerate(_decode(path, decoder, threads, position, span[0])):
-            if seconds + _STAMP_ROUNDING >= span[1] and kept:
+            if seconds + STAMP_ROUNDING >= span[1] and kept:
                 break
-            if seconds + _STAMP_ROUNDING < span[0]:
+            if seconds + STAMP_ROUNDING < span[0]:
                 continue
-            tick = math.floor((seconds + _STAMP_ROUNDING) * fps) if fps else index // frame_step
+            tick = sampling_ticks(index, seconds, frame_step, fps)
             if tick > last_tick:
                 kept, last_tick = kept + 1, tick
                 if kept > skip:
@@ -69,7 +71,32 @@ def read_frames(
     if not kept and seconds is not None:
         raise VideoError(path, f"it ends at {seconds:.1f} s, before {span[0]:g} s; choose an earlier start")
     if not kept:
-        raise VideoError(path, "no frame of it decodes; copy it again or re-encode it")
+        raise VideoError(path, _NO_FRAME)
+
+
+def frame_times(path: Path) -> list[float]:
+    """Return the time of every frame. An image is opened too, so that a damaged one is found."""
+    pictures, frames = is_pictures(path), _decode(path, "pyav", 1, 0.0, 0.0)
+    if not (times := [seconds for seconds, pixels in frames if not pictures or pixels().size]):
+        raise VideoError(path, _NO_FRAME)
+    return times
+
+
+def frames_at(path: Path, times: list[float]) -> Iterator[np.ndarray]:
+    """Yield the first frame at or after each of these rising times, and seek over long gaps."""
+    wanted = deque(times)
+    with as_video_error(path):
+        while wanted:
+            seek_cost = 0.0  # a seek arrives early, in some videos at their very start
+            for seconds, pixels in _decode(path, "pyav", 1, 0.0, wanted[0]):
+                seek_cost = seek_cost or max(pyav_decoder.SEEK_SECONDS, wanted[0] - seconds)
+                if seconds >= wanted[0]:
+                    yield pixels()
+                    wanted.popleft()
+                    if not wanted or wanted[0] - seconds > seek_cost:
+                        break
+            else:
+                raise VideoError(path, "it changed while it was being read; run the command again")
 
 
 def first_frame(path: Path) -> np.ndarray:

@@ -95,11 +95,13 @@ def _listed(list_file: Path) -> Iterator[Path]:
         yield from _walk(path) if path.is_dir() else [path]
 
 
-def find_videos(videos: PathLike) -> list[Source]:
+def find_videos(videos: PathLike | list[Source]) -> list[Source]:
     """The videos under a folder, in a list file, or the single one named.
 
     An id is the path relative to the folder (or the list's folder), or absolute if it lies outside.
     """
+    if isinstance(videos, list):
+        return videos
     path = Path(os.path.abspath(videos))
     if not path.exists():
         raise TsslError(f"{videos} does not exist; give a folder of videos, a video, or a list file")

@@ -5,10 +5,11 @@ Each depends only on (seed, video id, view, frame), so chunking, threads and res
 
 import hashlib
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from tssl._core.errors import check_range
+from tssl._core.settings import Range, Settings
 
 CLIP_AREA = (0.5, 0.9)  # Algorithm 1: 70% of the frame on average,
 FRAME_AREA = (0.65, 0.95)  # then 80% of that, for each frame
@@ -22,16 +23,15 @@ _YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523,
 
 
 @dataclass(frozen=True)
-class Augmentation:
+class Augmentation(Settings):
     """What is drawn anew for each frame. The defaults are the paper's; the rest serve Tables 1, 2 and 7."""
 
     frame_crop: bool = True
     frame_colour: bool = False
     frame_flip: bool = False
-    patch: float = 1.0  # the side of the central part of the view that is kept: Table 1 keeps 32 / 224
-
-    def __post_init__(self) -> None:
-        check_range("patch", self.patch, 0.01, 1)
+    patch: Annotated[float, Range(0.01, 1)] = (
+        1.0  # the side of the centre that is kept; Table 1's is 32 / 224
+    )
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def create_app(index: PathLike | VideoIndex, videos: PathLike | None = None) -> 
         found = (
             [video for video in opened.video_ids if wanted in video.casefold()] if text else opened.video_ids
         )
-        about = {"total": len(found), "motion": opened.videos.contents.motion, "window": opened.window}
+        about = {"total": len(found), "motion": opened.videos.motion, "window": opened.window}
         return _json(about | {"videos": list(map(described, found[offset : offset + limit]))})
 
     @app.get("/api/search")

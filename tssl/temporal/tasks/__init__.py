@@ -1,0 +1,1 @@
+"""Each pretext task is one class in one file."""

@@ -1,0 +1,33 @@
+"""Training on pixels decodes each video once to learn its frames' times, and later only where needed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tssl.video.clock import STAMP_ROUNDING
+from tssl.video.reader import as_video_error, frame_times
+from tssl.video.sources import Source
+
+
+@dataclass(frozen=True)
+class VideoMetadata:
+    stamp: str
+    digest: str
+    frames: int
+    seconds: list[float]  # of every frame; or of the first and the last, if the frames are evenly spaced
+
+    def times(self) -> np.ndarray:
+        even = len(self.seconds) < self.frames
+        return np.linspace(0, self.seconds[-1], self.frames) if even else np.array(self.seconds)
+
+
+def read_metadata(path: Path) -> VideoMetadata:
+    """Decode a whole video, and raise `VideoError` if it is damaged anywhere."""
+    with as_video_error(path):
+        stamp, times = Source("", path).stamp(), frame_times(path)
+        errors = np.abs(np.linspace(0, times[-1], len(times)) - times)
+        even = len(times) > 2 and errors.max() < min(STAMP_ROUNDING, times[1] / 4)
+        return VideoMetadata(
+            stamp, Source("", path).digest(), len(times), [0.0, times[-1]] if even else times
+        )
