@@ -30,7 +30,7 @@ CODECS |= {"a.mpg": "mpeg2video", "a.webm": "libvpx-vp9", "b.mp4": "libx265", "u
 def long_video(tmp_path_factory, request):
     path = tmp_path_factory.mktemp("long") / request.param
     with av.open(path, "w") as container:
-        options = {"g": "20", "bf": "2", "x265-params": "log-level=none"}
+        options = {"g": "20", "bf": "2"}
         stream = container.add_stream(CODECS[path.name], 30, options=options)
         stream.cctx.width = stream.cctx.height = 64
         for number in range(300):
