@@ -30,9 +30,8 @@ def test_the_official_files(tmp_path, data, name, splits, labels):
     table = tssl.make_table(name, data / "annotations" / name, tmp_path / "t.csv")
     assert table.splits == splits
     assert labels in (None, len(table.labels))
-    assert [(row.video, row.label) for row in read_table(table)] == [
-        (row.video, row.label) for row in table.rows
-    ]
+    written = [(row.video, row.label) for row in table.rows]
+    assert [(row.video, row.label) for row in read_table(table)] == written
     if name == "ssv2":
         known = json.loads((data / "annotations/ssv2/something-something-v2-labels.json").read_text())
         assert set(table.labels) <= set(known)
@@ -148,9 +147,7 @@ def test_kinetics_rows_find_their_videos_however_they_were_saved(tmp_path):
     ids = [f"{letter * 11}" for letter in "abcd"]
     text = "label,youtube_id,time_start,time_end\n" + "".join(f"x,{one},0,10\n" for one in ids)
     table_of(tmp_path, "kinetics400", {"train.csv": text})
-    videos, notes = (
-        [f"train/x/{ids[0]}_000000_000010.mkv", f"train/{ids[1]}.mp4", f"{ids[2]}_000000_000010"],
-        Notes(),
-    )
+    videos = [f"train/x/{ids[0]}_000000_000010.mkv", f"train/{ids[1]}.mp4", f"{ids[2]}_000000_000010"]
+    notes = Notes()
     assert {row.video for row in match_rows(tmp_path / "table.csv", videos, notes)} == set(videos)
     assert "1 of 4 rows" in notes.text

@@ -55,10 +55,9 @@ def test_awkward_but_ordinary_files_are_extracted(tmp_path, encoder):
 
 @pytest.mark.parametrize(("transfer", "white"), [(16, 148), (18, 191)], ids=["PQ", "HLG"])
 def test_hdr_s_reference_white_comes_out_bright(tmp_path, transfer, white):
+    """BT.2408 puts reference white at 58% of the signal in PQ, and at 75% in HLG."""
     tags = {"color_trc": transfer, "color_primaries": 9, "colorspace": 9}
-    video = encode(
-        tmp_path / "hdr.mkv", flat(white), "ffv1", "yuv420p10le", **tags
-    )  # 58% and 75%, by BT.2408
+    video = encode(tmp_path / "hdr.mkv", flat(white), "ffv1", "yuv420p10le", **tags)
     assert next(tssl.read_frames(video)).pixels.mean() > 200
 
 
@@ -89,9 +88,8 @@ def test_a_file_that_crashes_or_hangs_the_decoder_costs_that_file(tmp_path, enco
     monkeypatch.setattr(isolation, "PATIENCE_SECONDS", 3)
     result = tssl.extract(tmp_path / "videos", tmp_path / "cache", encoder=encoder)
     assert result.cache.video_ids == ["a.mp4", "z.mp4"]
-    assert ["crashed" in result.skipped["crash.mp4"], "no frame for 3 s" in result.skipped["hang.mp4"]] == [
-        True
-    ] * 2
+    assert "crashed" in result.skipped["crash.mp4"]
+    assert "no frame for 3 s" in result.skipped["hang.mp4"]
 
 
 def test_frames_past_the_limit_are_refused(tmp_path):
@@ -102,14 +100,11 @@ def test_frames_past_the_limit_are_refused(tmp_path):
 
 
 def test_a_skip_is_the_same_time_at_any_frame_rate(tmp_path):
-    times = {f"usual{n}": np.arange(90) / 30 for n in range(5)} | {
-        "fast": np.arange(360) / 120,
-        "slow": np.arange(90) / 10,
-    }
+    times = {f"usual{n}": np.arange(90) / 30 for n in range(5)}
+    times |= {"fast": np.arange(360) / 120, "slow": np.arange(90) / 10}
     times["variable"] = np.concatenate([np.arange(45) / 30, 1.5 + np.arange(135) / 90])
-    cache = token_cache(
-        tmp_path / "cache", {v: t[:, None, None] * np.ones((1, 2, 4)) for v, t in times.items()}, times=times
-    )
+    tokens = {video: seconds[:, None, None] * np.ones((1, 2, 4)) for video, seconds in times.items()}
+    cache = token_cache(tmp_path / "cache", tokens, times=times)
     batches = tssl.ClipBatches(cache, tssl.TemporalSettings(batch=300))
     tsp = batches.batch(0).tsp
     assert {cache.video_ids[video] for video in tsp.videos} == times.keys() - {"slow"}

@@ -1,4 +1,4 @@
-"""One contract for every decoder."""
+"""Every decoder must pass the same tests."""
 
 import importlib.util
 import wave
@@ -125,8 +125,9 @@ def test_bad_files_name_their_cause(tmp_path, decoder):
         "text.mp4": "no video",
         "sound.avi": "audio only",
         "gone.mp4": "No such",
+        "playlist.mp4": "no video",
     }
-    for name, cause in (causes | {"playlist.mp4": "no video"}).items():
+    for name, cause in causes.items():
         with pytest.raises(VideoError, match=f"{name}: .*{cause}"):
             list(read_frames(tmp_path / name, decoder=decoder))
 
@@ -144,6 +145,5 @@ def test_a_folder_of_frames(tmp_path):
 
 def test_swapped_missing_and_repeated_stamps():
     stamps = [5, 7, 6, 8, None, 9, 12]
-    assert list(with_times(zip(stamps, "abcdefg", strict=True), fps=1)) == list(
-        zip([0, 1, 2, 3, 4, 5, 7], "abcdefg", strict=True)
-    )
+    expected = list(zip([0, 1, 2, 3, 4, 5, 7], "abcdefg", strict=True))
+    assert list(with_times(zip(stamps, "abcdefg", strict=True), fps=1)) == expected

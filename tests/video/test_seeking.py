@@ -15,11 +15,15 @@ from tssl.video.sources import Source
 
 
 def collection_of(path, **sampling):
+    """Return a collection of one video, and the pixels that a plain pass finds at the ticks of its clock."""
     spec = token_spec(1, 8)
-    spec = replace(
-        spec, settings=replace(spec.settings, **sampling), encoder=replace(spec.encoder, image_size=2048)
-    )
-    return Collection([Source("video", path)], spec, None, Notes())
+    settings, encoder = replace(spec.settings, **sampling), replace(spec.encoder, image_size=2048)
+    spec = replace(spec, settings=settings, encoder=encoder)
+    collection = Collection([Source("video", path)], spec, None, Notes())
+    frames = list(tssl.read_frames(path, **sampling))
+    numbers, _ = on_clock(np.array([frame.seconds for frame in frames]), collection.fps)
+    assert collection.clock.lengths.tolist() == [len(numbers)], path
+    return collection, np.stack([frames[number].pixels for number in numbers])
 
 
 CODECS = {"a.mp4": "libx264", "a.mkv": "libx264", "a.ts": "libx264", "a.avi": "mpeg4", "b.avi": "libx264"}
@@ -40,9 +44,7 @@ def long_video(tmp_path_factory, request):
             frame.pts = number + 5 * (number // 50) * ("uneven" in path.name)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-    collection, frames = collection_of(path), list(tssl.read_frames(path))
-    numbers, _ = on_clock(np.array([frame.seconds for frame in frames]), collection.fps)
-    return path, collection, np.stack([frames[number].pixels for number in numbers])
+    return path, *collection_of(path)
 
 
 @given(st.sets(st.integers(0, 299), min_size=1, max_size=8))
@@ -55,26 +57,15 @@ def test_seeking_gives_the_frames_of_a_plain_pass(long_video, numbers):
 def test_seeking_in_real_files(data):
     for path in (data / "formats").iterdir():
         if "1080" not in path.name and path.suffix != ".md":
-            frames, collection = list(tssl.read_frames(path)), collection_of(path)
-            numbers, _ = on_clock(np.array([frame.seconds for frame in frames]), collection.fps)
-            assert collection.clock.lengths.tolist() == [len(numbers)], path
-            ticks = np.array([len(numbers) // 3, 3 * len(numbers) // 4, len(numbers) - 1])
-            np.testing.assert_array_equal(
-                collection.frames(0, ticks), [frames[n].pixels for n in numbers[ticks]]
-            )
+            collection, expected = collection_of(path)
+            ticks = np.array([len(expected) // 3, 3 * len(expected) // 4, len(expected) - 1])
+            np.testing.assert_array_equal(collection.frames(0, ticks), expected[ticks])
 
 
 @pytest.mark.parametrize("sampling", [{"frame_step": 7}, {"fps": 8}, {"fps": 100}])
 def test_a_collection_numbers_frames_as_a_cache_does(long_video, sampling):
-    collection, frames = (
-        collection_of(long_video[0], **sampling),
-        list(tssl.read_frames(long_video[0], **sampling)),
-    )
-    numbers, _ = on_clock(np.array([frame.seconds for frame in frames]), collection.fps)
-    assert collection.clock.lengths.tolist() == [len(numbers)]
-    np.testing.assert_array_equal(
-        collection.frames(0, np.arange(len(numbers))), [frames[n].pixels for n in numbers]
-    )
+    collection, expected = collection_of(long_video[0], **sampling)
+    np.testing.assert_array_equal(collection.frames(0, np.arange(len(expected))), expected)
 
 
 def test_metadata_is_kept_until_its_video_changes(tmp_path):

@@ -15,18 +15,10 @@ def ids(path):
 
 
 def test_ids_are_relative_paths_at_any_depth(tmp_path):
-    touch(
-        tmp_path,
-        "a/x.mp4",
-        "b/x.mp4",
-        "b/c/d/Y [1].MP4",
-        "日本.avi",
-        "a/._x.mp4",
-        "a/notes.txt",
-        ".trash/z.mp4",
-    )
+    videos = ["a/x.mp4", "b/c/d/Y [1].MP4", "b/x.mp4", "日本.avi"]
+    touch(tmp_path, *videos, "a/._x.mp4", "a/notes.txt", ".trash/z.mp4")
     (tmp_path / "b/loop").symlink_to(tmp_path)
-    assert sorted(ids(tmp_path)) == ["a/x.mp4", "b/c/d/Y [1].MP4", "b/x.mp4", "日本.avi"]
+    assert sorted(ids(tmp_path)) == videos
     assert ids(tmp_path / "a/x.mp4") == ["x.mp4"]
 
 
@@ -63,4 +55,4 @@ def test_nothing_to_read_is_an_error(tmp_path):
 def test_a_listed_name_may_start_like_a_comment(tmp_path):
     (tmp_path / "#2_punch.avi").touch()
     (tmp_path / "list.txt").write_text("#a comment\n#2_punch.avi 1\n")
-    assert [source.id for source in find_videos(tmp_path / "list.txt")] == ["#2_punch.avi"]
+    assert ids(tmp_path / "list.txt") == ["#2_punch.avi"]

@@ -1,1 +1,1 @@
-"""Errors, files, progress, devices and settings, which every other package uses."""
+"""This package holds what every other one uses: errors, files, progress, devices and settings."""

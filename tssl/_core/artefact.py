@@ -1,4 +1,4 @@
-"""What caches, heads and indexes share: a manifest, safe writes, and checks that they belong together."""
+"""Caches, heads and indexes share this code for manifests, safe writes and compatibility checks."""
 
 import hashlib
 import json
@@ -75,7 +75,7 @@ def finished_manifest(folder: Path, kind: str) -> dict[str, Any]:
 
 
 def existing_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
-    """The manifest of an output folder, or None if it is free. Anyone else's folder is refused."""
+    """Return an output folder's manifest, or None if the folder is free. Refuse any other folder."""
     if not folder.exists() or (folder.is_dir() and all(map(_OWN_TEMPORARY.fullmatch, os.listdir(folder)))):
         return None
     if _find_manifest(folder, kind) is None:
@@ -109,7 +109,7 @@ def _temporary(path: Path) -> Path:
 
 
 def publish(source: Path, target: Path) -> None:
-    """Sync a file or a folder's tree, then rename it: after a crash it is whole or absent."""
+    """Sync a file or a folder's tree, then rename it, so that a crash leaves it whole or absent."""
     for path in [*source.rglob("*"), source]:
         _sync(path)
     source.replace(target)
@@ -118,7 +118,7 @@ def publish(source: Path, target: Path) -> None:
 
 @contextmanager
 def new_file(target: Path) -> Iterator[Path]:
-    """A path to write, which then appears as `target`."""
+    """Yield a temporary path to write to, and rename it to `target` when the block succeeds."""
     temporary = _temporary(target)
     try:
         yield temporary
@@ -134,7 +134,7 @@ def write_file(path: Path, data: bytes) -> None:
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """A folder to fill, which then appears as `target`. That must be absent or empty."""
+    """Yield a temporary folder to fill, then rename it to `target`, which must be absent or empty."""
     temporary = _temporary(target)
     temporary.mkdir(parents=True)
     try:
@@ -153,7 +153,7 @@ def discard(*paths: Path) -> None:
 
 
 class SaveTimer:
-    """It saves work in progress every `SAVE_SECONDS`, or less often if that takes a tenth of the time."""
+    """Save work in progress every `SAVE_SECONDS`, or less often to keep saving to a tenth of the time."""
 
     def __init__(self) -> None:
         self._next = time.monotonic() + SAVE_SECONDS
@@ -165,9 +165,10 @@ class SaveTimer:
 
 
 def claim_folder(folder: Path, kind: str, /, **fields: Any) -> None:
-    """Make an output folder, unless it is there. The manifest comes first, so a kill leaves it ours.
+    """Make an output folder unless it exists, and delete the stale temporary files in it.
 
-    An empty folder is filled and not replaced: it may be a mount, or someone's working directory.
+    The manifest is written first, so that the folder is recognised after a kill. An empty folder is filled
+    and not replaced, because it may be a mount or someone's working directory.
     """
     if existing_manifest(folder, kind) is None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -179,7 +180,7 @@ def claim_folder(folder: Path, kind: str, /, **fields: Any) -> None:
 
 
 def fingerprint(value: Any) -> str:
-    """A short digest of anything that JSON can hold."""
+    """Return a short digest of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -197,7 +198,7 @@ def file_crc(path: Path) -> int:
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
-    """The entries of `wanted` that `stored` contradicts, as "views 2, not 4"; empty if there are none."""
+    """Describe where `stored` contradicts `wanted`, as in "views 2, not 4". Return "" if they agree."""
     found = []
     for name, value in wanted.items():
         have = stored.get(name)

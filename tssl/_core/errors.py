@@ -1,12 +1,12 @@
-"""Errors that are the input's fault. Each message names the file, the cause and the way out."""
+"""These errors are the input's fault. Each message names the file, the cause and the way out."""
 
 
 class TsslError(Exception):
-    """Something that the user can put right; the CLI shows it as one line."""
+    """The user can put this error right. The CLI shows it as one line."""
 
 
 class SettingError(TsslError, ValueError):
-    """A setting that is wrong whatever the files hold."""
+    """A setting is wrong, whatever the files hold."""
 
 
 class VideoError(TsslError):
@@ -21,7 +21,7 @@ class VideoError(TsslError):
 
 
 def first_line(error: Exception) -> str:
-    """Another library's message, fit for one of ours."""
+    """Shorten another library's error to one line that fits into a message of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 

@@ -1,4 +1,4 @@
-"""What this machine offers."""
+"""Find out which cores, devices and number formats this machine offers."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from tssl._core.launch import under_torchrun
 
 
 def core_count() -> int:
-    """Cores that this process may use: Slurm and `taskset` narrow them, and torchrun's ranks share them."""
+    """Count this process's cores. Slurm and `taskset` limit them, and torchrun's ranks share them."""
     cores = os.process_cpu_count() or 1
     return max(1, cores // int(os.environ["LOCAL_WORLD_SIZE"])) if under_torchrun() else cores
 
@@ -26,11 +26,8 @@ def pick_device(name: str = "auto") -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         raise SettingError(f"unknown device {name!r}; use auto, cpu, cuda, cuda:N or mps") from None
-    if device.type != "cpu" and (
-        accelerator is None
-        or accelerator.type != device.type
-        or (device.index or 0) >= torch.accelerator.device_count()
-    ):
+    available = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if device.type != "cpu" and (device.index or 0) >= available:
         raise SettingError(f"PyTorch finds no device {name!r} on this machine; use auto or cpu")
     return device
 
@@ -41,14 +38,14 @@ def _cpu_has(*features: str) -> bool:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether bf16 runs in hardware. Emulated, it is many times slower than fp32."""
+    """Return whether bf16 runs in hardware. Emulated bf16 is many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and _cpu_has("avx512_bf16", "amx_bf16")
 
 
 def has_int8() -> bool:
-    """Whether the CPU has int8 dot products. They add in 32 bits, so 8-bit weights cannot overflow."""
+    """Return whether the CPU has int8 dot products. They add in 32 bits, so 8-bit weights cannot overflow."""
     return _cpu_has("avx512_vnni", "avx_vnni", "amx_int8", "dot")
 
 

@@ -1,4 +1,4 @@
-"""How this process was started."""
+"""Find out how this process was started, without importing torch."""
 
 import os
 
@@ -6,7 +6,7 @@ from tssl._core.errors import SettingError
 
 
 def under_torchrun() -> bool:
-    """Whether torchrun started this process as one of several."""
+    """Return whether torchrun started this process as one of several."""
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
 
 

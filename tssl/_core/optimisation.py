@@ -14,7 +14,7 @@ class OptimiserSettings(Settings):
     epochs: Size = 60
     step_range: tuple[int, ...] = (200, 20_000)
     batch: Size = 64  # over all ranks
-    accumulate: Size = 1  # batches whose gradients make one step; each has its own negatives alone
+    accumulate: Size = 1  # batches whose gradients make one step; negatives stay within a batch
     learning_rate: Annotated[float, Range(1e-9)] = 2e-3
     weight_decay: Weight = 0.05
     schedule: Literal["cosine", "plateau"] = "cosine"

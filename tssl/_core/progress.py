@@ -1,30 +1,30 @@
-"""How long jobs report. The library never prints: callers pass a subclass of `Progress`."""
+"""Long jobs report their progress here. The library never prints, so callers subclass `Progress`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Self
 
 
 class Progress:
-    """Ignores everything. Every method is called from the thread that started the job."""
+    """This base class ignores every report. Each method is called from the thread that started the job."""
 
     def note(self, text: str) -> None:
-        """Something that the user should know, as one sentence."""
+        """Tell the user something, in one sentence."""
 
     def start(self, label: str, unit: str, total: int, done: int = 0) -> None:
-        """A phase of `total` units begins, of which `done` were finished earlier."""
+        """Begin a phase of `total` units, of which `done` were finished earlier."""
 
     def update(self, done: int, total: int) -> None:
-        """The phase has moved on. `total` may be a better estimate than before."""
+        """Report how many units are done. `total` may be a better estimate than before."""
 
     def finish(self) -> None:
-        """The phase is over."""
+        """End the phase."""
 
 
 SILENT = Progress()
 
 
 class Phase:
-    """One phase of a job, for a `with` block. Its count never passes its total, which may be a guess."""
+    """Report one phase of a job in a `with` block. The total may be a guess, and grows if it is passed."""
 
     def __init__(self, progress: Progress, label: str, unit: str, total: int, done: int = 0) -> None:
         self.progress, self.total, self.done = progress, total, done
@@ -42,7 +42,7 @@ class Phase:
 
 
 def tracked[T](items: Sequence[T], label: str, unit: str, progress: Progress) -> Iterator[T]:
-    """Yield the items as one phase."""
+    """Yield the items, and report the loop over them as one phase."""
     with Phase(progress, label, unit, len(items)) as phase:
         for item in items:
             yield item

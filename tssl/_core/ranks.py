@@ -1,4 +1,4 @@
-"""Sharing a step among the processes of torchrun.
+"""Share a training step among the processes of torchrun.
 
 Each rank runs the costly part on its share of a batch. The results are gathered, and every rank computes the
 loss of the whole batch, so BatchNorm and contrastive negatives see what one process would.
@@ -17,7 +17,7 @@ from tssl._core.launch import under_torchrun
 
 
 def join(device_name: str) -> torch.device:
-    """This process's device. Under torchrun it also meets the other ranks."""
+    """Return this process's device. Under torchrun, also join the group of ranks."""
     device = pick_device(device_name)
     if under_torchrun():
         if device.type == "cuda":
@@ -37,7 +37,7 @@ def rank() -> int:
 
 
 def on_first(write: Callable[[], object]) -> None:
-    """Let rank 0 write, once all have read what was there, and before any reads again."""
+    """Call `write` on rank 0 alone, after every rank has finished reading and before any reads again."""
     collect(None)
     if rank() == 0:
         write()
@@ -45,7 +45,7 @@ def on_first(write: Callable[[], object]) -> None:
 
 
 def collect[T](value: T) -> list[T]:
-    """Every rank's value, in order of rank."""
+    """Return every rank's value, in order of rank."""
     values = [value] * count()
     if count() > 1:
         dist.all_gather_object(values, value)
@@ -53,7 +53,7 @@ def collect[T](value: T) -> list[T]:
 
 
 def own_rows(total: int) -> list[int]:
-    """This rank's share of a batch. Shares are equal, so the last rows may start the batch again."""
+    """Return this rank's rows of a batch. All shares are equal, so the last may wrap round to row 0."""
     size = -(-total // count())
     return [row % total for row in range(rank() * size, (rank() + 1) * size)]
 
@@ -73,10 +73,10 @@ class _Gather(torch.autograd.Function):
 
 
 def gather(share: Tensor, total: int) -> Tensor:
-    """The whole batch, from what each rank made of its `own_rows`. Gradients flow back to each."""
+    """Join what each rank computed for its `own_rows` into the whole batch. Gradients flow back to each."""
     return _Gather.apply(share.contiguous())[:total] if count() > 1 else share
 
 
 def shared(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    """`function(rows)`, for rows that every rank holds and a function that treats each row alone."""
+    """Compute `function(rows)` across the ranks. All must hold the rows, and rows must not interact."""
     return gather(function(rows[own_rows(len(rows))]), len(rows)) if count() > 1 else function(rows)

@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 from tssl._core.errors import SettingError, check_choice, check_range
 
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_ALSO: dict[type, type] = {int: Integral, float: Real}  # such as NumPy's numbers
+_ACCEPTED: dict[type, type] = {int: Integral, float: Real}  # These include NumPy's numbers.
 _hints: Callable[..., dict[str, Any]] = cache(get_type_hints)
 
 
@@ -54,7 +54,7 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
     if get_origin(kind) is tuple and isinstance(value, list | tuple):
         return tuple(_convert(name, item, get_args(kind)[0]) for item in value)
     if get_origin(kind) is None and isinstance(value, bool) == (kind is bool):
-        if isinstance(value, _ALSO.get(kind, kind)):
+        if isinstance(value, _ACCEPTED.get(kind, kind)):
             return kind(value) if kind in _WORDS else value
         if kind is int and isinstance(value, float) and value.is_integer():
             return int(value)

@@ -1,4 +1,4 @@
-"""Reading the text files that users write: lists, tables and settings."""
+"""Read the lists, tables and settings that users write, and format text for them."""
 
 from pathlib import Path
 
@@ -20,10 +20,10 @@ def read_text(path: Path) -> str:
 
 
 def inert(cell: str) -> str:
-    """A CSV cell that a spreadsheet shows, where it would run one that starts like a formula."""
+    """Escape a CSV cell that starts like a formula, so that a spreadsheet shows it and does not run it."""
     return f"'{cell}" if cell.lstrip()[:1] in FORMULA_SIGNS else cell
 
 
 def some(names: list[str], most: int = 3) -> str:
-    """The first few, for a message."""
+    """List the first few names for a message."""
     return ", ".join(names[:most]) + ", ..." * (len(names) > most)

@@ -1,1 +1,1 @@
-"""Dataset tables: which videos have which label, split and group."""
+"""These modules read and write dataset tables, which give each video a label, a split and a group."""

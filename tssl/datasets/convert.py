@@ -1,4 +1,4 @@
-"""`tssl dataset`: official annotations to a dataset table."""
+"""Convert official annotations to a dataset table, for `tssl dataset`."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from tssl._core.artefact import PathLike, write_file
 from tssl._core.errors import SettingError, TsslError, check_choice, check_range
 from tssl._core.progress import SILENT, Progress
 from tssl.datasets.official import READERS, Annotations
-from tssl.datasets.table import Row, table_text
+from tssl.datasets.table import Row, split_clash, table_text
 
 
 @dataclass(frozen=True)
@@ -48,17 +48,12 @@ def make_table(
     rows: dict[str, Row] = {}
     for row in READERS[name](Annotations(path, split)):
         if (other := rows.setdefault(row.video, row)) != row:
-            clash = (
-                f"in both {other.split} and {row.split}"
-                if other.split != row.split
-                else "listed with two labels"
-            )
+            clash = split_clash(other, row) or "listed with two labels"
             raise TsslError(f"{path}: {row.video} is {clash}; keep one")
     if not rows:
         raise TsslError(f"{path} names no video of {name}; check the data set's name and the path")
-    table = DatasetTable(
-        out, sorted(rows.values(), key=lambda row: (row.split != "train", row.split, row.video))
-    )
+    train_first = sorted(rows.values(), key=lambda row: (row.split != "train", row.split, row.video))
+    table = DatasetTable(out, train_first)
     text = table_text(table.rows).encode(errors="surrogateescape")
     if out.exists() and not overwrite and out.read_bytes() != text:
         raise TsslError(f"{out} exists and holds something else; choose a new name, or add --overwrite")

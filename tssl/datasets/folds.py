@@ -1,4 +1,4 @@
-"""Dividing videos without ever dividing a group."""
+"""Divide videos into folds and splits without ever dividing a group."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -13,7 +13,7 @@ MAX_HELD_OUT = 500  # videos, unless more than a tenth is asked for
 
 
 def group_folds(groups: Sequence[str], count: int, seed: int = 0) -> list[np.ndarray]:
-    """Masks of up to `count` folds of about equal size. With that few groups, each is a fold."""
+    """Return masks of `count` folds of about equal size, or one for each group if there are fewer groups."""
     names, members, sizes = np.unique(np.asarray(groups), return_inverse=True, return_counts=True)
     shuffled = np.argsort([fingerprint([seed, name]) for name in names.tolist()])
     fold_of, filled = np.empty(len(names), int), [0] * min(count, len(names))

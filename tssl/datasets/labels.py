@@ -1,4 +1,4 @@
-"""A table's labels as a matrix."""
+"""Turn a table's labels into a matrix."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,10 @@ from tssl.datasets.table import Row
 
 
 def label_matrix(rows: Sequence[Row], table: PathLike) -> tuple[list[str], np.ndarray, bool]:
-    """The sorted labels, [row, label] bool, and whether any row has several. Only then may one have none."""
+    """Return the sorted labels, a boolean [row, label] matrix, and whether any row has several labels.
+
+    A row may have no label only in such a multi-label table.
+    """
     listed = [{" ".join(label.split()) for label in row.label.split("|")} - {""} for row in rows]
     multi_label = any(len(labels) > 1 for labels in listed)
     for row, own in zip(rows, listed, strict=True):
@@ -25,6 +28,6 @@ def label_matrix(rows: Sequence[Row], table: PathLike) -> tuple[list[str], np.nd
             )
     columns = {label: column for column, label in enumerate(labels)}
     matrix = np.zeros((len(rows), len(labels)), bool)
-    for place, own in enumerate(listed):
-        matrix[place, [columns[label] for label in own]] = True
+    for index, own in enumerate(listed):
+        matrix[index, [columns[label] for label in own]] = True
     return labels, matrix, multi_label

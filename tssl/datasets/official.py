@@ -1,4 +1,4 @@
-"""The annotation files of public data sets, as rows."""
+"""Read the annotation files of public data sets as rows of a table."""
 
 import json
 import re
@@ -10,15 +10,16 @@ from typing import Any
 from tssl._core.errors import TsslError
 from tssl._core.text import read_text
 from tssl.datasets.table import Row, column_rows
-from tssl.video.sources import VIDEO_SUFFIXES, find_videos
+from tssl.video.sources import find_videos, has_video_suffix
 
 NTU_TRAIN_PEOPLE = frozenset([1, 2, 4, 5, 8, 9, *range(13, 20), 25, 27, 28, 31, 34, 35, 38])
 _SPLIT_WORD = re.compile("(?<![a-z])(train|val|test)")
+_SPLIT_FOLDER = re.compile("(train|val|test)(ing|id|idation)?")
 
 
 @dataclass(frozen=True)
 class Annotations:
-    """A file, or a folder that holds the files at any depth."""
+    """The annotations are one file, or a folder that holds the files at any depth."""
 
     path: Path
     split: int
@@ -33,7 +34,7 @@ class Annotations:
         return found
 
     def names(self) -> list[str]:
-        """The videos of a folder, or the names in its text files."""
+        """Return the ids of a folder's videos or, if there are none, the names that its text files list."""
         lists = [self.path] if self.path.is_file() else sorted(self.path.glob("*.txt"))
         listed = [line for path in lists for _, line in _lines(path)]
         try:
@@ -60,12 +61,12 @@ def _matches(path: Path, pattern: str, example: str) -> Iterator[re.Match[str]]:
 
 
 def _split_of(path: Path) -> str:
-    """By the last of train, val and test in a file's name; train if there is none."""
+    """Return the last of train, val and test in a file's name, or train if there is none."""
     return ["train", *_SPLIT_WORD.findall(path.stem.lower())][-1]
 
 
 def _records(path: Path, *columns: str) -> Iterator[list[str]]:
-    """These columns of a CSV, or these keys of a JSON list."""
+    """Yield these columns of each row of a CSV, or these keys of each entry of a JSON list."""
     if path.suffix.lower() == ".csv":
         for line, cells in column_rows(path, columns):
             if missing := [name for name in columns if name not in cells]:
@@ -80,13 +81,12 @@ def _records(path: Path, *columns: str) -> Iterator[list[str]]:
         entries: Any = json.loads(read_text(path))
         yield from [[str(entry[name]) for name in columns] for entry in entries]
     except ValueError, KeyError, TypeError:
-        raise TsslError(
-            f"{path} is not a JSON list with {' and '.join(columns)}; download it again"
-        ) from None
+        keys = " and ".join(columns)
+        raise TsslError(f"{path} is not a JSON list with {keys}; download it again") from None
 
 
 def _clip_name(path: Path, video: str, start: str, end: str) -> str:
-    """As the official download scripts of Kinetics and HVU name a clip."""
+    """Name a clip as the official download scripts of Kinetics and HVU do."""
     try:
         return f"{video}_{int(float(start)):06}_{int(float(end)):06}.mp4"
     except ValueError, OverflowError:
@@ -94,15 +94,14 @@ def _clip_name(path: Path, video: str, start: str, end: str) -> str:
 
 
 def ucf101(source: Annotations) -> Iterator[Row]:
+    pattern = r"(([^/]+)/\S+_g\d+)_c\d+\.\w+(?=\s|$)(\s+\d+)?"
     for path in source.files(rf"(train|test)list0?{source.split}\.txt", f"trainlist{source.split:02}.txt"):
-        for found in _matches(
-            path, r"(([^/]+)/\S+_g\d+)_c\d+\.\w+(?=\s|$)(\s+\d+)?", "Archery/v_Archery_g08_c01.avi 3"
-        ):
+        for found in _matches(path, pattern, "Archery/v_Archery_g08_c01.avi 3"):
             yield Row(found[0].split()[0], found[2], _split_of(path), found[1])
 
 
 def hmdb51(source: Annotations) -> Iterator[Row]:
-    """JHMDB too. A clip's name is its source video's, its class, and five tags."""
+    """Read HMDB51 or JHMDB. A clip's name is made of its source video's name, its class and five tags."""
     for path in source.files(rf".+_test_split{source.split}\.txt", f"run_test_split{source.split}.txt"):
         label = path.name.lower().rpartition("_test_split")[0]
         for video, code in (found.groups() for found in _matches(path, r"(.+?)\s+([012])", "clip.avi 1")):
@@ -112,7 +111,7 @@ def hmdb51(source: Annotations) -> Iterator[Row]:
 
 
 def kinetics400(source: Annotations) -> Iterator[Row]:
-    """Results are reported on the validation set, so the test file is not read."""
+    """Read the train and validation files. Results are reported on validation, so the test file is unused."""
     for path in source.files(r"(.*[^a-z])?(train|val).*\.csv", "train.csv"):
         for label, video, start, end in _records(path, "label", "youtube_id", "time_start", "time_end"):
             yield Row(_clip_name(path, video, start, end), label, _split_of(path), video)
@@ -134,12 +133,8 @@ def diving48(source: Annotations) -> Iterator[Row]:
 def charades(source: Annotations) -> Iterator[Row]:
     for path in source.files(r".*(train|test)\.csv", "Charades_v1_train.csv"):
         for video, subject, actions in _records(path, "id", "subject", "actions"):
-            yield Row(
-                f"{video}.mp4",
-                "|".join(sorted(set(re.findall(r"c\d{3}", actions)))),
-                _split_of(path),
-                subject,
-            )
+            labels = sorted(set(re.findall(r"c\d{3}", actions)))
+            yield Row(f"{video}.mp4", "|".join(labels), _split_of(path), subject)
 
 
 def hvu(source: Annotations) -> Iterator[Row]:
@@ -157,21 +152,16 @@ def hvu(source: Annotations) -> Iterator[Row]:
 
 
 def ntu60(source: Annotations) -> Iterator[Row]:
-    """Cross-subject. The actions that NTU120 added are passed over."""
+    """Read the cross-subject split, and pass over the actions that NTU120 added."""
     for name in source.names():
         if (found := re.search(r"S\d{3}C\d{3}P(\d{3})R\d{3}(A(\d{3}))", name)) and int(found[3]) <= 60:
-            video = (
-                name
-                if "_rgb" in name or Path(name).suffix.lower() in VIDEO_SUFFIXES
-                else f"{found[0]}_rgb.avi"
-            )
-            yield Row(
-                video, found[2], "train" if int(found[1]) in NTU_TRAIN_PEOPLE else "test", f"P{found[1]}"
-            )
+            video = name if "_rgb" in name or has_video_suffix(name) else f"{found[0]}_rgb.avi"
+            split = "train" if int(found[1]) in NTU_TRAIN_PEOPLE else "test"
+            yield Row(video, found[2], split, f"P{found[1]}")
 
 
 def casia_b(source: Annotations) -> Iterator[Row]:
-    """The 50 test people: the gallery as train rows, and the probes as test rows."""
+    """Read the 50 test people. Their gallery walks become train rows, and their query walks test rows."""
     for name in source.names():
         if (found := re.search(r"(\d{3})[-/](nm|bg|cl)[-/](\d\d)[-/](\d{3})", name)) and int(found[1]) >= 75:
             person, condition, walk, view = found.groups()
@@ -180,14 +170,10 @@ def casia_b(source: Annotations) -> Iterator[Row]:
 
 
 def folders(source: Annotations) -> Iterator[Row]:
-    """CLASS/video, or SPLIT/CLASS/video."""
+    """Read labels from paths of the form CLASS/video or SPLIT/CLASS/video."""
     videos = [video.id for video in find_videos(source.path)]
     levels = {video.partition("/")[0] for video in videos}
-    splits = {
-        level: found[1]
-        for level in levels
-        if (found := re.fullmatch("(train|val|test)(ing|id|idation)?", level.lower()))
-    }
+    splits = {level: found[1] for level in levels if (found := _SPLIT_FOLDER.fullmatch(level.lower()))}
     if splits and (others := levels - splits.keys()):
         raise TsslError(
             f"{source.path} has {min(others)} beside its split folders; move it into one, or away"
@@ -200,17 +186,16 @@ def folders(source: Annotations) -> Iterator[Row]:
 
 
 def listed(source: Annotations) -> Iterator[Row]:
-    """MMAction2's and VideoMAE's lists: a path, for a folder of frames their number, then the labels."""
+    """Read MMAction2's or VideoMAE's lists. A line has a path, a frame count for a folder, and labels."""
     pattern = r".*" if source.path.is_file() else r"(.*[^a-z])?(train|val|test).*\.(txt|csv)"
     for path in source.files(pattern, "train.txt"):
         labels: dict[str, list[str]] = {}
-        found = list(_matches(path, r"(.+?)((?:[\s,;]+\d+)+)", "clip.mp4 3"))
         several = False
-        for video, text in (line.groups() for line in found):
-            numbers = re.findall(r"\d+", text)
-            is_frames = Path(video.strip('"')).suffix.lower() not in VIDEO_SUFFIXES and len(numbers) > 1
+        for found in _matches(path, r"(.+?)((?:[\s,;]+\d+)+)", "clip.mp4 3"):
+            video, numbers = found[1].strip('"'), re.findall(r"\d+", found[2])
+            is_frames = not has_video_suffix(video) and len(numbers) > 1
             several |= len(numbers[is_frames:]) > 1
-            labels.setdefault(video.strip('"'), []).extend(numbers[is_frames:])
+            labels.setdefault(video, []).extend(numbers[is_frames:])
         for video, own in labels.items():
             own = list(dict.fromkeys(own))
             yield from (Row(video, label, _split_of(path)) for label in (["|".join(own)] if several else own))

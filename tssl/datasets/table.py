@@ -1,4 +1,4 @@
-"""Reading a dataset table as people save it, and matching its rows to a cache's videos."""
+"""Read a dataset table as people save it, and match its rows to a cache's videos."""
 
 import csv
 import io
@@ -18,9 +18,8 @@ from tssl.metrics.names import leak_sentences
 from tssl.video.sources import VIDEO_SUFFIXES
 
 COLUMNS = ("video", "label", "split", "group", "gait")
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ("val", "valid", "validation"), "val"
-)
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= {"val": "val", "valid": "val", "validation": "val"}
 _HEADER_LINES = 50
 _CLIP_TIMES = re.compile(r"(?<=^[\w-]{11})_\d{6}_\d{6}$")
 
@@ -34,21 +33,24 @@ class Row:
     gait: str = ""  # the walking condition and the camera's angle, as in nm/090
 
 
+def split_clash(first: Row, second: Row) -> str:
+    """Say for a message that two rows of one video differ in their split, or return "" if they do not."""
+    return f"in both {first.split} and {second.split}" if first.split != second.split else ""
+
+
 def _clean(cell: str) -> str:
     cell = unicodedata.normalize("NFC", cell.strip())
     return cell[1:] if cell[:1] == "'" and cell[1:2] in FORMULA_SIGNS else cell  # undoes `inert`
 
 
 def column_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """(line number, known columns) of each row. The header is the first line with the first column."""
+    """Yield each row's line number and known columns. The header is the first line that has `columns[0]`."""
     lines = io.StringIO(read_text(path)).readlines()
     try:
         for skipped, line in enumerate(lines[:_HEADER_LINES]):
             for separator in ",;\t|":
-                header = [
-                    cell.strip().lower()
-                    for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                ]
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                header = [cell.strip().lower() for cell in cells]
                 if columns[0] in header and sum(map(bool, header)) > 1:
                     yield from _body(path, lines[skipped + 1 :], skipped + 1, header, separator, columns)
                     return
@@ -64,11 +66,11 @@ def _body(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     if repeated := [name for name in columns if header.count(name) > 1]:
         raise TsslError(f"{path} has two `{repeated[0]}` columns; keep one")
-    places = {name: header.index(name) for name in columns if name in header}
+    indices = {name: header.index(name) for name in columns if name in header}
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for raw in reader:
         cells, line = [_clean(cell) for cell in raw], offset + reader.line_num
-        if any("\n" in cells[place] for place in places.values() if place < len(cells)):
+        if any("\n" in cells[index] for index in indices.values() if index < len(cells)):
             raise TsslError(
                 f"{path}, before line {line + 1}: a value spans lines; look for a quote that is not closed"
             )
@@ -77,13 +79,13 @@ def _body(
                 f"{path}, line {line}: more cells than the header has; quote values that hold {separator!r}"
             )
         cells += [""] * (len(header) - len(cells))
-        row = {name: cells[place] for name, place in places.items()}
+        row = {name: cells[index] for name, index in indices.items()}
         if any(row.values()) and any(value.lower() != name for name, value in row.items()):  # not a header
             yield line, row
 
 
 def read_table(path: PathLike) -> list[Row]:
-    """The rows of a CSV with `video`, `label`, and `split`, `group` or both. Every value stays text."""
+    """Read a CSV with `video`, `label`, and `split`, `group` or both. Every value stays text."""
     path = Path(path)
     rows: dict[str, Row] = {}
     for line, cells in column_rows(path, COLUMNS):
@@ -95,20 +97,10 @@ def read_table(path: PathLike) -> list[Row]:
         if split is not None and split.lower() not in _SPLITS:
             raise TsslError(f"{path}, line {line}: the split is {split!r}; write train, val or test")
         video = normpath(cells["video"].replace("\\", "/"))
-        row = Row(
-            video,
-            cells.get("label", ""),
-            _SPLITS[split.lower()] if split else "",
-            cells.get("group") or video,
-            cells.get("gait", ""),
-        )
-        if rows.setdefault(video, row) != row:
-            before = rows[video].split
-            clash = (
-                f"in both {before} and {row.split}"
-                if before != row.split
-                else "listed with another label or group"
-            )
+        split = _SPLITS[split.lower()] if split else ""
+        row = Row(video, cells.get("label", ""), split, cells.get("group") or video, cells.get("gait", ""))
+        if (other := rows.setdefault(video, row)) != row:
+            clash = split_clash(other, row) or "listed with another label or group"
             raise TsslError(f"{path}, line {line}: {video} is {clash}; keep one")
     if not rows:
         raise TsslError(f"{path} has a header and no rows; add a row for each video")
@@ -116,18 +108,17 @@ def read_table(path: PathLike) -> list[Row]:
 
 
 def table_text(rows: Sequence[Row]) -> str:
-    """The CSV that `read_table` reads back. Columns that are empty throughout are left out."""
+    """Return the CSV that `read_table` reads back. Columns that are empty throughout are left out."""
     columns = [name for name in COLUMNS if any(getattr(row, name) for row in rows)]
     if not {"split", "group"} & set(columns):
         return table_text([replace(row, group=row.video) for row in rows])
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-        [columns, *([inert(getattr(row, name)) for name in columns] for row in rows)]
-    )
+    body = [[inert(getattr(row, name)) for name in columns] for row in rows]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([columns, *body])
     return text.getvalue()
 
 
 def _key(video: str) -> str:
-    """An id without what differs between copies of a data set: the extension, and the Unicode form."""
+    """Remove what differs between copies of a data set from an id: the extension and the Unicode form."""
     stem, suffix = splitext(unicodedata.normalize("NFC", video))
     return stem if suffix.lower() in VIDEO_SUFFIXES else stem + suffix
 
@@ -138,10 +129,10 @@ def _tails(key: str) -> list[str]:
 
 
 def match_rows(table: PathLike, video_ids: Sequence[str], progress: Progress) -> list[Row]:
-    """The table's rows that have a video, renamed to its id, in order of id.
+    """Return the table's rows that have a video, renamed to that video's id and sorted by it.
 
-    A row matches its exact id; failing that, the one video that differs only in its extension or in leading
-    folders. Rows without a video are reported.
+    A row matches its exact id or, failing that, the one video that differs only in its extension or in
+    leading folders. Rows without a video are reported.
     """
     rows, exact = read_table(table), set(video_ids)
     matched = {row.video: row for row in rows if row.video in exact}
@@ -157,9 +148,8 @@ def match_rows(table: PathLike, video_ids: Sequence[str], progress: Progress) ->
         key = key if key in by_tail else _CLIP_TIMES.sub("", key)  # some copies of Kinetics leave them out
         found = by_key.get(key) or by_tail.get(key) or next(filter(None, map(by_key.get, _tails(key))), [])
         if len(found) > 1:
-            raise TsslError(
-                f"{table}: {row.video} could be {' or '.join(sorted(found)[:2])}; write the whole id"
-            )
+            candidates = " or ".join(sorted(found)[:2])
+            raise TsslError(f"{table}: {row.video} could be {candidates}; write the whole id")
         if found and found[0] in matched:
             raise TsslError(f"{table}: two rows mean the video {found[0]}; keep one, or write whole ids")
         if found:

@@ -1,4 +1,4 @@
-"""Scores as people read them."""
+"""Put scores into the headings and sentences that people read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,12 +23,12 @@ def score_keys(pretext: Mapping[str, Any]) -> list[str]:
 
 def pretext_text(pretext: Mapping[str, Any]) -> str:
     def text(key: str) -> str:
+        if pretext[key] is None:
+            return f"no {heading(key)}"
         chance = pretext.get(f"{key.rpartition('_')[0]}_chance")
         return f"{heading(key)} {pretext[key]:.1f}" + ("" if chance is None else f" (chance {chance:.1f})")
 
-    return ", ".join(
-        f"no {heading(key)}" if pretext[key] is None else text(key) for key in score_keys(pretext)
-    )
+    return ", ".join(map(text, score_keys(pretext)))
 
 
 def leak_sentences(scores: Mapping[str, Any]) -> list[str]:

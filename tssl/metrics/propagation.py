@@ -1,4 +1,4 @@
-"""J and F as the DAVIS toolkit computes them, and PCK."""
+"""Score masks with J and F, as the DAVIS toolkit does, and joints with PCK."""
 
 import math
 
@@ -9,37 +9,38 @@ ALPHAS = (0.1, 0.2, 0.3, 0.4, 0.5)
 
 
 def region_similarity(found: np.ndarray, true: np.ndarray) -> float:
-    """J of two boolean masks."""
+    """Return J, the intersection over union of two boolean masks."""
     union = np.count_nonzero(found | true)
     return np.count_nonzero(found & true) / union if union else 1.0
 
 
 def _boundary(mask: np.ndarray) -> np.ndarray:
-    """[point, 2]: the pixels that differ from their neighbour to the east, south or south-east."""
+    """Return the [point, 2] pixels that differ from their neighbour to the east, south or south-east."""
     padded = np.pad(mask, ((0, 1), (0, 1)), "edge")
     return np.argwhere((mask ^ padded[:-1, 1:]) | (mask ^ padded[1:, :-1]) | (mask ^ padded[1:, 1:]))
 
 
 def boundary_similarity(found: np.ndarray, true: np.ndarray) -> float:
-    """F: the harmonic mean of the shares of each boundary that lie near the other."""
-    reach, edges = math.ceil(0.008 * math.hypot(*true.shape)) + 1e-6, (_boundary(found), _boundary(true))
+    """Return F, the harmonic mean of the shares of each boundary that lie near the other."""
+    tolerance = math.ceil(0.008 * math.hypot(*true.shape)) + 1e-6  # pixels
+    edges = _boundary(found), _boundary(true)
     if not all(map(len, edges)):
         return float(not any(map(len, edges)))
     precision, recall = (
-        np.isfinite(KDTree(other).query(own, distance_upper_bound=reach)[0]).mean()
+        np.isfinite(KDTree(other).query(own, distance_upper_bound=tolerance)[0]).mean()
         for own, other in (edges, edges[::-1])
     )
     return float(2 * precision * recall / (precision + recall)) if precision + recall else 0.0
 
 
 def joint_errors(found: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """[frame, joint] distances, in units of 0.6 times the diagonal of the frame's true joint box."""
+    """Return [frame, joint] distances, in units of 0.6 times the diagonal of the frame's true joint box."""
     diagonals = np.linalg.norm(np.ptp(true, axis=1), axis=1, keepdims=True)
     return np.linalg.norm(found - true, axis=2) / np.maximum(0.6 * diagonals, 1e-9)
 
 
 def pck(errors: np.ndarray, count_lost: bool = False) -> dict[str, float]:
-    """Frames are pooled for each joint, then joints are averaged. A lost joint's error is NaN."""
+    """Return PCK for each alpha, pooled over frames and averaged over joints. A lost joint's error is NaN."""
     counts = np.full(errors.shape[1], len(errors)) if count_lost else np.isfinite(errors).sum(0)
     known = counts > 0
     shares = {alpha: (errors <= alpha).sum(0)[known] / counts[known] for alpha in ALPHAS}

@@ -1,1 +1,1 @@
-"""Finding, decoding and augmenting videos."""
+"""These modules find, decode, augment and write videos."""

@@ -16,12 +16,12 @@ def sampling_ticks(numbers: Any, seconds: Any, frame_step: int, fps: float | Non
 
 def median_fps(frame_counts: np.ndarray, last_seconds: np.ndarray) -> float:
     """Return the median frame rate of the videos that have more than one frame."""
-    rates = np.sort((frame_counts - 1)[last_seconds > 0] / last_seconds[last_seconds > 0])
-    return round(float(rates[(len(rates) - 1) // 2]), 2) or 0.01 if len(rates) else 1.0
+    fps = (frame_counts - 1)[last_seconds > 0] / last_seconds[last_seconds > 0]
+    return max(0.01, round(float(np.quantile(fps, 0.5, method="lower")), 2)) if len(fps) else 1.0
 
 
 def in_step(shortest_gap: float, longest_gap: float, fps: float | None) -> bool:
-    """Return whether frames with such gaps between them can be taken for ticks as they are."""
+    """Return whether frames with these gaps in seconds are close enough to `fps` to count one tick each."""
     return not fps or (shortest_gap * fps * TOLERANCE >= 1 and longest_gap * fps <= TOLERANCE)
 
 
@@ -36,7 +36,7 @@ def on_clock(seconds: np.ndarray, fps: float | None) -> tuple[np.ndarray, bool]:
 
 
 class Clock:
-    """It puts videos on one frame rate. Faster ones are thinned, and slower ones are not `steady`."""
+    """Put videos on one frame rate. Faster ones are thinned, and slower ones are marked as not `steady`."""
 
     def __init__(
         self, counts: np.ndarray, times: Iterable[tuple[int, np.ndarray]], fps: float | None

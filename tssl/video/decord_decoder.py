@@ -1,4 +1,4 @@
-"""Decoding with decord, an extra.
+"""Decode with decord, which is an optional dependency.
 
 decord 0.6 counts packets and not frames: where the two differ, it pads the end with copies of the last
 frame. Its times are wrong for AVI and edit lists, so the timeline comes from PyAV's demuxer.
@@ -32,14 +32,14 @@ def _pictures(path: Path) -> Iterator[np.ndarray]:
             height, width, _ = padded.shape
             picture = padded.reshape(height, -1)[:, : 3 * width].reshape(height, width, 3)
             if np.array_equal(picture, last):
-                repeats += 1  # held back until a different frame shows that it was no padding
+                repeats += 1  # Repeats are held back until a different frame shows that they are real.
                 continue
             yield from repeat(last, repeats)
             yield picture
             shown, repeats, last = shown + repeats + 1, 0, picture
     except RuntimeError, decord.DECORDError, decord._ffi.base.DECORDLimitReachedError:
         raise VideoError(path, "decord cannot read it (it lacks AV1, for one); use decoder pyav") from None
-    if repeats:  # a still ending or padding: only a second decoder can tell
+    if repeats:  # Only a second decoder can tell a still ending from padding.
         real = sum(1 for _ in pyav_decoder.decode(path, threads=1))
         yield from repeat(last, min(repeats, real - shown))
 

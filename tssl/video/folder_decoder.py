@@ -1,4 +1,4 @@
-"""A folder of numbered images, or one image, read as a video."""
+"""Read a folder of numbered images, or a single image, as a video."""
 
 from collections.abc import Iterator
 from functools import partial

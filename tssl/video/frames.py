@@ -1,4 +1,4 @@
-"""What every decoder yields, and the rules of size and time that they share."""
+"""All decoders share these frame types, and these rules for sizes and times."""
 
 import heapq
 import math
@@ -23,12 +23,12 @@ class Frame:
     pixels: np.ndarray  # [height, width, 3] uint8 RGB, upright, with square pixels
 
 
-# A time and a way to get the pixels, so that frames which are not kept are never converted.
+# A lazy frame is a time and a function that returns the pixels, so skipped frames are never converted.
 type LazyFrame = tuple[float, Callable[[], np.ndarray]]
 
 
 def stretch(pixel_aspect: SupportsFloat | None) -> float:
-    """How much wider a stream must be to have square pixels."""
+    """Return the factor by which a stream must be widened to have square pixels."""
     ratio = float(pixel_aspect or 1)
     return ratio if abs(ratio - 1) > 0.01 else 1.0  # re-encoding leaves ratios such as 2048:2043
 
@@ -36,10 +36,10 @@ def stretch(pixel_aspect: SupportsFloat | None) -> float:
 def with_times[T](
     stamped: Iterable[tuple[float | None, T]], fps: float, origin: float | None = None
 ) -> Iterator[tuple[float, T]]:
-    """Give frames in display order strictly increasing times from the first, or from `origin`.
+    """Give frames in display order strictly increasing times, counted from the first or from `origin`.
 
-    AVI files with B-frames hand out the right stamps in the wrong order, so stamps are sorted within a
-    short window. A missing or repeated stamp becomes one frame's duration after the one before.
+    AVI files with B-frames hand out the right timestamps in the wrong order, so neighbouring ones are sorted.
+    A missing or repeated timestamp becomes one frame's duration after the one before.
     """
 
     def reordered() -> Iterator[tuple[float, T]]:

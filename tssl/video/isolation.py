@@ -1,4 +1,4 @@
-"""Decoding in child processes, so that a file which hangs or crashes FFmpeg costs that file alone."""
+"""Decode in child processes, so that a file which hangs or crashes FFmpeg costs that file alone."""
 
 import atexit
 import os
@@ -16,11 +16,11 @@ from tssl._core.errors import TsslError, VideoError, first_line
 PATIENCE_SECONDS = 120  # without a single frame
 
 _idle: list[subprocess.Popen[bytes]] = []
-_patience = 0  # set in a child alone
+_patience = 0  # Only a child process sets this.
 
 
 def alive() -> None:
-    """Decoders call this at each frame. The alarm ends a child even while it is stuck in C."""
+    """Restart the alarm that ends a stuck child, even inside C code. Decoders call this at each frame."""
     if _patience:
         signal.alarm(_patience)
 
@@ -56,7 +56,7 @@ def _take() -> subprocess.Popen[bytes]:
 
 
 def isolated[T](function: Callable[..., Iterator[T]], path: Path, *more: Any, **options: Any) -> Generator[T]:
-    """What `function(path, ...)` yields, from a child. One that is read to its end serves again."""
+    """Yield what `function(path, ...)` yields in a child process. A child that finishes is reused."""
     child: Any = _take()
     kind = None
     try:

@@ -25,9 +25,8 @@ class VideoMetadata:
 def read_metadata(path: Path) -> VideoMetadata:
     """Decode a whole video, and raise `VideoError` if it is damaged anywhere."""
     with as_video_error(path):
-        stamp, times = Source("", path).stamp(), frame_times(path)
+        source = Source("", path)
+        stamp, times = source.stamp(), frame_times(path)
         errors = np.abs(np.linspace(0, times[-1], len(times)) - times)
         even = len(times) > 2 and errors.max() < min(STAMP_ROUNDING, times[1] / 4)
-        return VideoMetadata(
-            stamp, Source("", path).digest(), len(times), [0.0, times[-1]] if even else times
-        )
+        return VideoMetadata(stamp, source.digest(), len(times), [0.0, times[-1]] if even else times)

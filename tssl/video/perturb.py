@@ -1,4 +1,4 @@
-"""The corruptions of Table 15, with the severities of Schiappa et al. Each frame gets its own draw."""
+"""Corrupt frames as in Table 15, with the severities of Schiappa et al. Each frame gets its own draw."""
 
 import io
 import re

@@ -1,4 +1,4 @@
-"""Small pictures and clips of a video, for pages. Call them through `isolated_call`."""
+"""Make small pictures and clips of a video for web pages. Call these through `isolated_call`."""
 
 import io
 from pathlib import Path
@@ -19,11 +19,9 @@ def _small(pixels: np.ndarray, side: int) -> Image.Image:
 
 
 def poster(path: Path, times: list[float], side: int) -> bytes:
-    """A JPEG of the frames at these seconds, side by side."""
-    frames = [next(read_frames(path, span=(time, time))).pixels for time in times]
-    strip = np.hstack(
-        [np.asarray(_small(pixels, side).resize(_small(frames[0], side).size)) for pixels in frames]
-    )
+    """Return a JPEG that shows the frames at these seconds side by side."""
+    images = [_small(next(read_frames(path, span=(time, time))).pixels, side) for time in times]
+    strip = np.hstack([np.asarray(image.resize(images[0].size)) for image in images])
     Image.fromarray(strip).save(stored := io.BytesIO(), "JPEG", quality=80)
     return stored.getvalue()
 

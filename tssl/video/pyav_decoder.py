@@ -1,4 +1,4 @@
-"""Decoding with PyAV, the default."""
+"""Decode with PyAV, which is the default decoder."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,24 +15,22 @@ from av.video.reformatter import VideoReformatter
 from tssl._core.errors import VideoError
 from tssl.video.frames import DEFAULT_FPS, LazyFrame, check_size, stretch, with_times
 
-SEEK_SECONDS = 1.5  # nearer than this, decoding on is as quick
+SEEK_SECONDS = 1.5  # Over a shorter gap, decoding every frame is as quick as seeking.
 # PQ and HLG would look grey and flat as they are, so they are mapped to BT.709.
 _TO_SDR: dict[int, dict[str, Any]] = {trc: {"dst_color_trc": 1, "dst_color_primaries": 1} for trc in (16, 18)}
 
 
 @contextmanager
 def open_stream(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    """The file's video stream. FFmpeg's errors, in the block too, become `VideoError`."""
+    """Open the file's video stream. FFmpeg's errors become `VideoError`, inside the block too."""
     if path.exists() and not path.is_file():
         raise VideoError(path, "it is a pipe or a device; save the video to a file")
     if path.stat().st_size == 0:
         raise VideoError(path, "the file is empty; copy or download it again")
     try:
         # FFmpeg gets an open file and no protocol, so a playlist cannot make it open anything else.
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", options={"protocol_whitelist": "none"}) as container,
-        ):
+        no_protocols = {"protocol_whitelist": "none"}
+        with path.open("rb") as file, av.open(file, "r", options=no_protocols) as container:
             cover = av.stream.Disposition.attached_pic
             streams = [s for s in container.streams.video if not s.disposition & cover]
             if not streams:
@@ -43,9 +41,8 @@ def open_stream(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             check_size(path, streams[0].cctx.width, streams[0].cctx.height)
             yield container, streams[0]
     except av.FFmpegError as error:
-        raise VideoError(
-            path, f"it is damaged or is no video ({error.strerror}); copy it again or re-encode it"
-        ) from None
+        cause = f"it is damaged or is no video ({error.strerror}); copy it again or re-encode it"
+        raise VideoError(path, cause) from None
 
 
 def frame_rate(stream: av.VideoStream) -> float:
@@ -53,35 +50,35 @@ def frame_rate(stream: av.VideoStream) -> float:
 
 
 def header_length(path: Path) -> tuple[float, float]:
-    """(frames, frames per second) as the header claims. Only good for estimates."""
+    """Return the frame count and frame rate that the header claims. They are only good for estimates."""
     with open_stream(path) as (container, stream):
         fps = frame_rate(stream)
         return stream.frames or (container.duration or 0) / av.time_base * fps, fps
 
 
 def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], Callable[[], np.ndarray]]:
-    """From a frame to a way to get its pixels. The first sets the shape, since a stream's may change."""
+    """Return a function that defers a frame's conversion to RGB.
+
+    A stream's size may change midway, so every frame gets the size and rotation of the first.
+    """
     reformatter = VideoReformatter()  # keeps swscale's tables from frame to frame
     shape = None
 
     def pixels(frame: av.VideoFrame, size: tuple[int, int], turns: int) -> np.ndarray:
         check_size(path, *size)
+        to_sdr = _TO_SDR.get(frame.color_trc, {})
         try:
-            rgb = reformatter.reformat(
-                frame, *size, format="rgb24", threads=1, **_TO_SDR.get(frame.color_trc, {})
-            )
+            rgb = reformatter.reformat(frame, *size, format="rgb24", threads=1, **to_sdr)
         except av.FFmpegError as error:
-            raise VideoError(
-                path, f"its frames do not convert to RGB ({error.strerror}); re-encode it"
-            ) from None
+            cause = f"its frames do not convert to RGB ({error.strerror}); re-encode it"
+            raise VideoError(path, cause) from None
         return np.rot90(rgb.to_ndarray(), turns)
 
     def lazily(frame: av.VideoFrame) -> Callable[[], np.ndarray]:
         nonlocal shape
-        shape = shape or (
-            (round(frame.width * stretch(stream.sample_aspect_ratio)), frame.height),
-            round(frame.rotation / 90),
-        )
+        if shape is None:
+            size = round(frame.width * stretch(stream.sample_aspect_ratio)), frame.height
+            shape = size, round(frame.rotation / 90)
         return partial(pixels, frame, *shape)
 
     return lazily
@@ -90,7 +87,10 @@ def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], C
 def _from_before(
     container: InputContainer, stream: av.VideoStream, time: float, origin: float
 ) -> Iterator[av.VideoFrame] | None:
-    """Frames from `time` or earlier. In MPEG-TS a seek gives the next key frame, so it goes further back."""
+    """Seek to `time` or earlier and return the frames from there, or None if only the start would do.
+
+    In MPEG-TS a seek lands on the next key frame, so the search goes further back until it is early enough.
+    """
     # In an MPEG program stream, times are guesses until the next stamp, which comes within 0.7 seconds.
     guessed = container.format.name == "mpeg"
     margin = 2.0 * guessed
@@ -104,7 +104,7 @@ def _from_before(
 
 
 def decode(path: Path, threads: int, position: float = 0.0, start: float = 0.0) -> Iterator[LazyFrame]:
-    """Frames from the key frame before `position`, a fraction of the length, or before `start` seconds."""
+    """Yield frames from the key frame before `position` (a fraction of the length) or `start` (seconds)."""
     with open_stream(path) as (container, stream):
         stream.cctx.thread_type = "AUTO"
         stream.cctx.thread_count = threads

@@ -1,4 +1,4 @@
-"""One way to read any video, whichever decoder does the work."""
+"""Read any video in the same way, whichever decoder does the work."""
 
 import math
 from collections import deque
@@ -27,15 +27,15 @@ def as_video_error(path: Path) -> Iterator[None]:
         raise VideoError(path, f"it cannot be read ({error.strerror}); check the path and rights") from None
 
 
-def _decode(path: Path, decoder: str, threads: int, at: float, start: float) -> Iterator[LazyFrame]:
+def _decode(path: Path, decoder: str, threads: int, position: float, start: float) -> Iterator[LazyFrame]:
     check_choice("decoder", decoder, ("pyav", "decord"))
     if is_pictures(path):
-        return folder_decoder.decode(path, at)
-    if decoder == "decord" and not at:
+        return folder_decoder.decode(path, position)
+    if decoder == "decord" and not position:
         from tssl.video import decord_decoder
 
         return decord_decoder.decode(path)
-    return pyav_decoder.decode(path, threads, at, start)
+    return pyav_decoder.decode(path, threads, position, start)
 
 
 def read_frames(
@@ -51,9 +51,9 @@ def read_frames(
 ) -> Generator[Frame]:
     """Yield a video's frames one at a time, or raise `VideoError`.
 
-    Keeps every `frame_step`-th frame, or with `fps` the first of each 1/fps seconds; none is repeated.
-    The first `skip` of those are passed over. `position`, a fraction of the length,
-    starts somewhere near there, and times then count from that place. `span` is from and to which second.
+    Every `frame_step`-th frame is kept or, with `fps`, the first of each 1/fps seconds. No frame is repeated.
+    The first `skip` kept frames are passed over. Reading starts near `position`, a fraction of the length,
+    and times then count from there. `span` gives the seconds at which to start and to stop.
     """
     path = Path(path)
     kept, last_tick, seconds = 0, -1, None
@@ -118,7 +118,7 @@ def nominal_fps(path: Path) -> float:
 def estimate_frames(
     path: Path, frame_step: int, fps: float | None, span: tuple[float, float] = (0.0, math.inf)
 ) -> int:
-    """About how many frames `read_frames` will yield, without decoding."""
-    frames, rate = isolated_call(_header, path)
-    frames = min(frames, span[1] * rate) - span[0] * rate
-    return max(1, math.ceil(frames * min(1, fps / rate) if fps else frames / frame_step))
+    """Estimate from the header how many frames `read_frames` will yield."""
+    frames, source_fps = isolated_call(_header, path)
+    frames = min(frames, span[1] * source_fps) - span[0] * source_fps
+    return max(1, math.ceil(frames * min(1, fps / source_fps) if fps else frames / frame_step))

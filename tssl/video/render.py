@@ -1,4 +1,4 @@
-"""Turning frames into the encoder's square crops, on the device that holds the frames.
+"""Turn frames into the encoder's square crops, on the device that holds the frames.
 
 Frames and crops are uint8 tensors of [frame, height, width, 3].
 """
@@ -20,7 +20,7 @@ def _to_bytes(pixels: Tensor) -> Tensor:
 
 
 def _resize(frames: Tensor, height: int, width: int, mode: str) -> Tensor:
-    """Pillow's anti-aliased resize. On a CPU, PyTorch has a SIMD kernel for channels-last bytes."""
+    """Resize with Pillow's anti-aliasing. On a CPU, PyTorch has a SIMD kernel for channels-last bytes."""
     planes = frames.permute(0, 3, 1, 2)
     if frames.is_cpu:
         planes = F.interpolate(planes, (height, width), mode=mode, antialias=True)
@@ -30,7 +30,7 @@ def _resize(frames: Tensor, height: int, width: int, mode: str) -> Tensor:
 
 
 def resize_for_crop(frames: Tensor, size: int, crop_fraction: float, keep_aspect: bool, mode: str) -> Tensor:
-    """The resize of timm's evaluation transform, with its rounding. Doing it twice changes nothing."""
+    """Resize and round as timm's evaluation transform does. Doing it twice changes nothing."""
     _, height, width, _ = frames.shape
     side, short = math.floor(size / crop_fraction), min(height, width)
     shape = (side * height // short, side * width // short) if keep_aspect else (side, side)
@@ -50,38 +50,36 @@ def resized(pixels: np.ndarray, height: int, width: int, mode: str = "bicubic") 
 
 
 def test_views(frames: Tensor, size: int, count: int) -> Tensor:
-    """[crop, frame, size, size, 3]: the whole frame, or three quarters of its long side in three places.
+    """Return [crop, frame, size, size, 3] crops for testing a classifier.
 
-    At 4:3 those are the usual three squares. Wider frames are squeezed, as they are in training.
+    A single crop is the whole frame. Several crops each cover three quarters of its long side, which at 4:3
+    gives the usual three squares. Wider frames are squeezed, as they are in training.
     """
     axis = 1 if frames.shape[1] > frames.shape[2] else 2
     long = frames.shape[axis]
     side = long if count == 1 else max(1, long * 3 // 4)
     starts = np.linspace(0, long - side, count).astype(int).tolist()
-    return torch.stack(
-        [_resize(frames.narrow(axis, start, side), size, size, "bilinear") for start in starts]
-    )
+    crops = [frames.narrow(axis, start, side) for start in starts]
+    return torch.stack([_resize(crop, size, size, "bilinear") for crop in crops])
 
 
 def plain_view(frames: Tensor, size: int, crop_fraction: float, keep_aspect: bool, mode: str) -> Tensor:
-    """View 0: resize, then crop the centre."""
+    """Render view 0, by resizing the frames and cropping their centre."""
     frames = resize_for_crop(frames, size, crop_fraction, keep_aspect, mode)
     top, left = (round((length - size) / 2) for length in frames.shape[1:3])
     return frames[:, top : top + size, left : left + size]
 
 
 def crop_each(frames: Tensor, boxes: np.ndarray, size: int) -> Tensor:
-    """One resize per box: the fastest way on a CPU."""
-    return torch.cat(
-        [
-            _resize(frame[None, top:bottom, left:right], size, size, "bilinear")
-            for frame, (left, top, right, bottom) in zip(frames, boxes.tolist(), strict=True)
-        ]
-    )
+    """Crop and resize each box on its own, which is fastest on a CPU."""
+    crops = []
+    for frame, (left, top, right, bottom) in zip(frames, boxes.tolist(), strict=True):
+        crops.append(_resize(frame[None, top:bottom, left:right], size, size, "bilinear"))
+    return torch.cat(crops)
 
 
 def crop_batched(frames: Tensor, boxes: np.ndarray, size: int) -> Tensor:
-    """All boxes in one kernel: the fastest way on a GPU."""
+    """Crop and resize all boxes in one kernel, which is fastest on a GPU."""
     from torchvision.ops import roi_align
 
     regions = torch.from_numpy(np.column_stack([np.arange(len(boxes)), boxes]).astype(np.float32))

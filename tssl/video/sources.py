@@ -1,4 +1,4 @@
-"""From what the user names (a folder, a file, a list) to videos with ids."""
+"""Find the videos in the folder, file or list that the user names, and give each an id."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ LIST_SUFFIXES = frozenset([".list", ".lst", ".txt"])
 
 @dataclass(frozen=True)
 class Source:
-    """A video file, or a folder of frames."""
+    """A source is a video file or a folder of frames."""
 
     id: str
     path: Path
@@ -29,12 +29,12 @@ class Source:
         return frame_files(self.path) if self.path.is_dir() else [self.path]
 
     def stamp(self) -> str:
-        """Size and modification time: cheap, and the same for as long as nobody touches the video."""
+        """Return the size and modification time, which are cheap to read and change when the video does."""
         stats = [file.stat() for file in self._files()]
         return f"{sum(s.st_size for s in stats)}:{sum(s.st_mtime_ns for s in stats)}"
 
     def digest(self) -> str:
-        """A digest of the content: the same for a copy."""
+        """Return a digest of the content, which is the same for a copy."""
         return hashlib.sha256("".join(map(file_digest, self._files())).encode()).hexdigest()[:16]
 
 
@@ -42,17 +42,21 @@ def _suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 
 
+def has_video_suffix(name: str) -> bool:
+    return Path(name).suffix.lower() in VIDEO_SUFFIXES
+
+
 def is_image(path: Path) -> bool:
     return _suffix(path.name) in IMAGE_SUFFIXES and path.is_file()
 
 
 def is_pictures(path: Path) -> bool:
-    """Whether a video is a folder of frames or a single image, and so needs no video decoder."""
+    """Return whether a video is a folder of frames or a single image, and so needs no video decoder."""
     return path.is_dir() or is_image(path)
 
 
 def _frame_names(names: Iterable[str]) -> list[str]:
-    """The numbered images, in order of their numbers: 2 comes before 10, and `cover.jpg` is no frame."""
+    """Return the numbered images in numerical order: 2 comes before 10, and `cover.jpg` is left out."""
     frames = [n for n in names if _suffix(n) in IMAGE_SUFFIXES and n[0] != "." and re.search("[0-9]", n)]
     return sorted(frames, key=lambda n: re.sub("[0-9]+", lambda m: m[0].zfill(24), n.lower()))
 
@@ -84,19 +88,17 @@ def _walk(
 def _listed(list_file: Path) -> Iterator[Path]:
     for line in read_text(list_file).splitlines():
         line = line.strip()
-        # As typed; else without the numeric labels of UCF101 and MMAction2 lists, quotes and backslashes.
+        # If the line is no path as typed, drop UCF101's or MMAction2's labels, quotes and backslashes.
         cleaned = re.sub(r"([\s,;]+-?\d+)+$", "", line).strip("\"'").replace("\\", "/")
-        path = list_file.parent / os.path.expanduser(
-            line if os.path.exists(list_file.parent / line) else cleaned
-        )
-        path = Path(os.path.normpath(path))
+        name = line if os.path.exists(list_file.parent / line) else cleaned
+        path = Path(os.path.normpath(list_file.parent / os.path.expanduser(name)))
         if not line or (line[0] == "#" and not os.path.exists(path)):  # some of HMDB51's names start with #
             continue
         yield from _walk(path) if path.is_dir() else [path]
 
 
 def find_videos(videos: PathLike | list[Source]) -> list[Source]:
-    """The videos under a folder, in a list file, or the single one named.
+    """Return the videos under a folder, those in a list file, or the single one named.
 
     An id is the path relative to the folder (or the list's folder), or absolute if it lies outside.
     """
@@ -119,7 +121,7 @@ def find_videos(videos: PathLike | list[Source]) -> list[Source]:
 
 
 def find_images(folder: PathLike) -> list[Source]:
-    """Every image under a folder, each as a video of one frame."""
+    """Return every image under a folder, each as a video of one frame."""
     root = Path(os.path.abspath(folder))
     found = _walk(root, IMAGE_SUFFIXES) if root.is_dir() else ()
     images = [Source(path.relative_to(root).as_posix(), path) for path in found]

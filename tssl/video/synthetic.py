@@ -1,4 +1,4 @@
-"""Generated clips for the demo and the tests. Their classes differ only in motion."""
+"""Generate clips for the demo and the tests. Their classes differ only in motion."""
 
 import csv
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ MOTIONS = ("grow", "shrink", "rise", "fall", "split", "merge")
 
 
 def motion_frames(motion: str, rng: np.random.Generator, frames: int, size: int) -> Iterator[np.ndarray]:
-    """Two shapes on a blurred background. Their looks are drawn alike for every class."""
+    """Yield frames of two shapes on a blurred background, whose appearance does not depend on the class."""
     background = Image.fromarray(rng.integers(20, 110, (3, 3, 3), np.uint8))
     background = background.resize((2 * size, 2 * size), Image.Resampling.BICUBIC)
     colour = tuple(rng.integers(140, 256, 3).tolist())
@@ -47,7 +47,7 @@ def write_motion_clips(folder: Path, per_class: int, frames: int = 24, size: int
 
 
 def synthetic_clips(folder: PathLike, per_class: int = 15) -> Path:
-    """A folder with `videos` and `dataset.csv`, generated unless it is there."""
+    """Generate a folder with `videos` and `dataset.csv`, unless it exists, and return its path."""
     folder = Path(folder)
     if not (folder / "dataset.csv").is_file():
         if folder.exists():

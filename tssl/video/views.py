@@ -1,4 +1,4 @@
-"""Eq. 6 as numbers: the box, flip, colour map and erased patch of each frame of an augmented view.
+"""Plan Eq. 6: draw the box, flip, colour map and erased patch of each frame of an augmented view.
 
 Each depends only on (seed, video id, view, frame), so chunking, threads and resuming change nothing.
 """
@@ -11,32 +11,30 @@ import numpy as np
 
 from tssl._core.settings import Range, Settings
 
-CLIP_AREA = (0.5, 0.9)  # Algorithm 1: 70% of the frame on average,
-FRAME_AREA = (0.65, 0.95)  # then 80% of that, for each frame
+CLIP_AREA = (0.5, 0.9)  # In Algorithm 1, a clip's crop covers 70% of the frame on average.
+FRAME_AREA = (0.65, 0.95)  # Each frame's own crop covers 80% of the clip's.
 ERASE_AREA = (0.02, 0.1)
-JITTER_CHANCE, GREY_CHANCE, ERASE_CHANCE = 0.8, 0.2, 0.25
+JITTER_PROBABILITY, GREY_PROBABILITY, ERASE_PROBABILITY = 0.8, 0.2, 0.25
 BRIGHTNESS, CONTRAST, SATURATION, HUE = 0.4, 0.4, 0.2, 0.1
 
-# The columns of one row of uniform draws. Changing them changes every stored view.
+# These are the columns of one row of uniform draws. Changing them changes every stored view.
 _BOX, _FLIP, _COLOUR, _ERASES, _ERASE_BOX, _DRAWS = slice(0, 4), 4, slice(5, 11), 11, slice(12, 16), 16
 _YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
 @dataclass(frozen=True)
 class Augmentation(Settings):
-    """What is drawn anew for each frame. The defaults are the paper's; the rest serve Tables 1, 2 and 7."""
+    """Choose what is drawn anew for each frame. The defaults are the paper's; Tables 1, 2 and 7 vary them."""
 
     frame_crop: bool = True
     frame_colour: bool = False
     frame_flip: bool = False
-    patch: Annotated[float, Range(0.01, 1)] = (
-        1.0  # the side of the centre that is kept; Table 1's is 32 / 224
-    )
+    patch: Annotated[float, Range(0.01, 1)] = 1.0  # side of the centre that is kept; 32 / 224 in Table 1
 
 
 @dataclass(frozen=True)
 class ViewPlan:
-    """Rectangles are (left, top, right, bottom) as fractions."""
+    """A plan says how to augment each frame. Its rectangles are (left, top, right, bottom) as fractions."""
 
     boxes: np.ndarray  # [frame, 4] of the source frame
     flips: np.ndarray  # [frame] bool
@@ -63,13 +61,13 @@ def _within(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
 
 
 def _colours(draws: np.ndarray) -> np.ndarray:
-    """Brightness, contrast, saturation, hue and greyscale as one affine map.
+    """Combine brightness, contrast, saturation, hue and greyscale into one affine map.
 
-    Contrast turns about mid-grey and not each frame's mean, so that the map is the same across a clip.
+    Contrast is scaled around mid-grey and not each frame's mean, so that the map is the same across a clip.
     """
-    jitter = (draws[:, 0] < JITTER_CHANCE) * (2 * draws[:, 1:5].T - 1)
+    jitter = (draws[:, 0] < JITTER_PROBABILITY) * (2 * draws[:, 1:5].T - 1)
     brightness, contrast, saturation = 1 + jitter[:3] * np.array([[BRIGHTNESS], [CONTRAST], [SATURATION]])
-    chroma = saturation * (draws[:, 5] >= GREY_CHANCE) * np.exp(2j * np.pi * HUE * jitter[3])
+    chroma = saturation * (draws[:, 5] >= GREY_PROBABILITY) * np.exp(2j * np.pi * HUE * jitter[3])
     in_yiq = np.zeros((len(draws), 3, 3))
     in_yiq[:, 0, 0] = 1
     in_yiq[:, 1, 1] = in_yiq[:, 2, 2] = chroma.real
@@ -82,7 +80,7 @@ def _colours(draws: np.ndarray) -> np.ndarray:
 def plan_view(
     augmentation: Augmentation, seed: int, video_id: str, view: int, first: int, count: int
 ) -> ViewPlan:
-    """The augmentation of frames `first` to `first + count` of one view."""
+    """Plan the augmentation of frames `first` to `first + count` of one view."""
     key = hashlib.sha256(f"{seed}/{view}/{video_id}".encode(errors="surrogateescape")).digest()
     stream = np.random.PCG64(int.from_bytes(key))
 
@@ -94,9 +92,8 @@ def plan_view(
     frame = draw(count)
 
     clip_box = _boxes(clip[:, _BOX], CLIP_AREA)
-    boxes = _within(
-        clip_box, _boxes((frame if augmentation.frame_crop else every_frame)[:, _BOX], FRAME_AREA)
-    )
+    crop_draws = frame if augmentation.frame_crop else every_frame
+    boxes = _within(clip_box, _boxes(crop_draws[:, _BOX], FRAME_AREA))
     boxes = _within(boxes, 0.5 + augmentation.patch / 2 * np.array([-1, -1, 1, 1]))
     erased = _within(clip_box, _boxes(clip[:, _ERASE_BOX], ERASE_AREA))  # fixed in the scene
     origin, size = _origin_and_size(boxes)
@@ -104,5 +101,5 @@ def plan_view(
         boxes=boxes,
         flips=(frame if augmentation.frame_flip else clip)[:, _FLIP] < 0.5,
         colours=_colours((frame if augmentation.frame_colour else clip)[:, _COLOUR]),
-        erased=np.clip((erased - origin) / size, 0, 1) * (clip[:, [_ERASES]] < ERASE_CHANCE),
+        erased=np.clip((erased - origin) / size, 0, 1) * (clip[:, [_ERASES]] < ERASE_PROBABILITY),
     )
