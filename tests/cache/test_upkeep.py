@@ -14,15 +14,15 @@ from tssl.cache import parts
 from tssl.video.sources import Source
 
 
-def flip(file, place=-1):
+def flip(file, index=-1):
     data = bytearray(file.read_bytes())
-    data[place] ^= 1
+    data[index] ^= 1
     file.write_bytes(data)
 
 
 @pytest.fixture
 def made(tmp_path, encoder):
-    """Three videos of 6 frames in one part."""
+    """Return a cache with three videos of 6 frames in one part."""
     for seed, name in enumerate("abc"):
         noise_video(tmp_path / f"videos/{name}.mp4", seed=seed)
     return tmp_path / "videos", tssl.extract(

@@ -1,4 +1,4 @@
-"""Real processes: kills, a full disk, shards and torchrun."""
+"""These tests use real processes for kills, a full disk, shards and torchrun."""
 
 import os
 import resource

@@ -109,7 +109,7 @@ def test_many_queries_equal_single_ones(clips, finished, capsys):
 
 @pytest.fixture(scope="module")
 def film(tmp_path_factory, clips, encoder, finished):
-    """The 18 clips of 0.96 s, joined forwards in one video and backwards in another."""
+    """Join the 18 clips of 0.96 s forwards in one video and backwards in another."""
     folder = tmp_path_factory.mktemp("film")
     frames = [f.pixels for path in sorted(clips.glob("videos/*/*")) for f in tssl.read_frames(path)]
     write_video(folder / "videos/film.mp4", frames)

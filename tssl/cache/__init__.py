@@ -1,1 +1,1 @@
-"""The zarr store of frame tokens, and the extraction that fills it."""
+"""These modules store frame tokens in a zarr cache, read them back, and keep the cache sound."""

@@ -1,4 +1,4 @@
-"""zarr v3 arrays of one uncompressed chunk: zarr writes the metadata, and the chunk is a plain file."""
+"""Each array is one uncompressed zarr v3 chunk. zarr writes the metadata, and the chunk is a plain file."""
 
 import math
 import mmap

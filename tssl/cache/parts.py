@@ -1,4 +1,4 @@
-"""One immutable part of a cache on disk: its table, its arrays, and their checksums."""
+"""A part is an immutable folder of a cache, with a table of records, their arrays, and checksums."""
 
 import json
 import os
@@ -25,33 +25,34 @@ class DamageError(TsslError):
 
 @lru_cache
 def _multipliers(count: int) -> np.ndarray:
-    return np.array([zlib.crc32(str(place).encode()) | 1 for place in range(count)], np.uint32)
+    return np.array([zlib.crc32(str(index).encode()) | 1 for index in range(count)], np.uint32)
 
 
 def token_checks(tokens: np.ndarray) -> np.ndarray:
-    """[...] uint32 of [..., dim] float16: a checksum that is cheap enough for every read."""
+    """Return [...] uint32 checksums of [..., dim] float16 tokens. They are cheap enough for every read."""
     words = tokens.view("<u4") if tokens.shape[-1] % 2 == 0 else tokens.view("<u2").astype(np.uint32)
     return np.einsum("...d,d->...", words, _multipliers(words.shape[-1])) + np.uint32(1)
 
 
 def table_checksum(folder: Path) -> str:
-    """A part's name ends with this."""
+    """Return the checksum of a part's table, with which the part's name ends."""
     return f"{zlib.crc32((folder / 'zarr.json').read_bytes()):08x}"
 
 
 class Part:
     def __init__(self, cache: Path, name: str, views: int, dim: int) -> None:
-        """`records` is None if the table is damaged."""
         self.cache, self.name, self.folder = cache, name, cache / PARTS / name
         self._rows = {"tokens": ((views, dim), "<f2"), "checks": ((views,), "<u4"), "seconds": ((), "<f8")}
-        self.records: list[Record] | None = None
+        self.records: list[Record] = []
         self.rows = 0
+        self.table_sound = False  # a damaged table leaves `records` empty
         with suppress(FileNotFoundError):
             stored = (self.folder / "zarr.json").read_bytes()
             if name.endswith(f"{zlib.crc32(stored):08x}"):
                 table = json.loads(stored)["attributes"]
                 rows = zip(*(table[column] for column in COLUMNS), repeat(name), strict=False)
                 self.records, self.rows = list(map(tuple.__new__, repeat(Record), rows)), sum(table["frames"])
+                self.table_sound = True
 
     def _chunk(self, array: str) -> Path:
         return arrays.chunk_path(self.folder / array, 1 + len(self._rows[array][0]))
@@ -64,32 +65,31 @@ class Part:
     def size(self) -> int:
         return self.rows * sum(map(self._row_bytes, self._rows))
 
-    def whole(self) -> bool:
-        """Whether every file is there with its size, which takes no reading."""
+    def is_whole(self) -> bool:
+        """Return whether the table is sound and every array has its full size. No array is read."""
         try:
-            sizes = [
+            return self.table_sound and all(
                 self._chunk(array).stat().st_size == self.rows * self._row_bytes(array)
                 for array in self._rows
-            ]
+            )
         except FileNotFoundError:
             return False
-        return self.records is not None and all(sizes)
 
     def mapped(self, array: str) -> np.ndarray:
-        """[row * view, ...]."""
+        """Map an array into memory, with the shape [row * view, ...]."""
         shape, dtype = self._rows[array]
         return arrays.map_array(self._chunk(array), (self.rows * shape[0], *shape[1:]), dtype)
 
     def read(self, array: str, row: int, count: int) -> np.ndarray:
-        """These rows, or as many of them as are there."""
+        """Read `count` rows of an array from `row` on, or as many of them as are there."""
         (shape, dtype), size = self._rows[array], self._row_bytes(array)
         with self._chunk(array).open("rb") as file:
             file.seek(row * size)
             data = file.read(count * size)
         return np.frombuffer(data[: len(data) // size * size], dtype).reshape(-1, *shape)
 
-    def run(self, record: Record) -> tuple[np.ndarray, np.ndarray] | None:
-        """A record's tokens and seconds, or None if any of their checksums fails."""
+    def read_run(self, record: Record) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return a record's tokens and seconds, or None if any of their checksums fails."""
         with suppress(FileNotFoundError):
             tokens, checks, seconds = (self.read(array, record.row, record.frames) for array in self._rows)
             sums = zlib.crc32(tokens.tobytes()), zlib.crc32(seconds.tobytes())
@@ -97,14 +97,14 @@ class Part:
                 return tokens, seconds
         return None
 
-    def suspect(self) -> None:
+    def mark_suspect(self) -> None:
         """Leave a mark, by which the next extraction finds the damage without reading the whole cache."""
         with suppress(OSError):  # the cache may be read-only
             (self.cache / INCOMING / f"{self.name}{SUSPECT}").touch()
 
-    def damage(self, videos: list[str] | None = None) -> DamageError:
-        self.suspect()
-        videos = sorted(set(videos or [r.video for r in self.records or () if self.run(r) is None]))
+    def damage(self) -> DamageError:
+        self.mark_suspect()
+        videos = sorted({record.video for record in self.records if self.read_run(record) is None})
         affects = f"affects {len(videos)} videos ({some(videos)})" if videos else "leaves its videos in doubt"
         return DamageError(
             f"{self.folder} is damaged, which {affects}; `tssl verify {self.cache}` finds all damage, "
@@ -112,22 +112,22 @@ class Part:
         )
 
     def remove(self) -> None:
-        """It leaves `parts` in one step. One whose table cannot be read is only set aside."""
-        aside = self.cache / INCOMING / f"{self.name}.{'damaged' if self.records is None else 'old'}"
+        """Take the part out of the cache in one step. If its table is damaged, it is only set aside."""
+        aside = self.cache / INCOMING / f"{self.name}.{'old' if self.table_sound else 'damaged'}"
         with suppress(FileNotFoundError):  # another process may be doing the same
             self.folder.rename(aside)
-        if self.records is not None:
+        if self.table_sound:
             shutil.rmtree(aside, ignore_errors=True)
         (self.cache / INCOMING / f"{self.name}{SUSPECT}").unlink(missing_ok=True)
 
 
 def read_parts(cache: Path, views: int, dim: int) -> tuple[list[Part], list[Part]]:
-    """All parts, and those of them that are not whole."""
+    """Return all parts of a cache, and those of them that are not whole."""
     while True:
         names = sorted(
             entry.name for entry in os.scandir(cache / PARTS) if entry.is_dir() and entry.name[0] != "."
         )
         parts = [Part(cache, name, views, dim) for name in names]
-        broken = [part for part in parts if not part.whole()]
+        broken = [part for part in parts if not part.is_whole()]
         if all(part.folder.exists() for part in broken):  # else a compaction has just replaced one
             return parts, broken

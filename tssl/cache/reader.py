@@ -1,4 +1,4 @@
-"""Reading a cache through memory maps, without zarr or PyTorch."""
+"""A cache is read through memory maps, without zarr or PyTorch."""
 
 import difflib
 import gc
@@ -25,7 +25,7 @@ _MAX_OPEN_PARTS = 10_000  # Linux allows a process 65,530 maps
 
 
 def read_spec(path: Path) -> tuple[CacheSpec, list[dict[str, Any]]]:
-    """A cache's settings, and the trials behind its precision."""
+    """Return a cache's settings, and the trials by which its precision was chosen."""
     read_manifest(path, "cache")
     if not (path / SETTINGS).exists():
         raise TsslError(f"{path} was stopped before its first video; run `tssl extract` again")
@@ -34,7 +34,10 @@ def read_spec(path: Path) -> tuple[CacheSpec, list[dict[str, Any]]]:
 
 
 def _open_parts_allowed(parts: int) -> int:
-    """A part's two maps hold two file descriptors. The usual limit of 1,024 is raised for a large cache."""
+    """Return how many parts may be mapped at once.
+
+    Each holds two file descriptors, so the usual limit of 1,024 is raised for a large cache.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 4 * min(parts, _MAX_OPEN_PARTS)
     if 0 < soft < wanted:
@@ -43,7 +46,7 @@ def _open_parts_allowed(parts: int) -> int:
 
 
 class FeatureCache:
-    """The videos that were complete when the cache was opened, in order of their ids."""
+    """A reader sees the videos that were complete when it opened the cache, in order of their ids."""
 
     def __init__(self, path: Path, only: Iterable[str] | None = None) -> None:
         self.path = path
@@ -79,21 +82,21 @@ class FeatureCache:
 
     def _read(self) -> Catalogue:
         collecting = gc.isenabled()
-        gc.disable()  # it would go over the records again and again, for half of the time
+        gc.disable()  # the collector would spend half of the time rescanning the new records
         try:
             parts, broken = read_parts(self.path, self.views, self.dim)
             if broken:
                 raise broken[0].damage()
             self.parts = {part.name: part for part in parts}
             self._maps: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-            self._most_maps = _open_parts_allowed(len(parts))
-            return catalogue(record for part in parts for record in part.records or ())
+            self._max_maps = _open_parts_allowed(len(parts))
+            return catalogue(record for part in parts for record in part.records)
         finally:
             if collecting:
                 gc.enable()
 
-    def _following[T](self, read: Callable[[], T]) -> T:
-        """`read()`, once more if a compaction has moved the tokens since the cache was opened."""
+    def _retry_if_moved[T](self, read: Callable[[], T]) -> T:
+        """Call `read`, and call it again if a compaction has moved the tokens since the cache was opened."""
         with self._lock:
             while True:
                 try:
@@ -112,10 +115,10 @@ class FeatureCache:
             raise TsslError(f"{video} has left {self.path} meanwhile; run the command again")
 
     def _mapped(self, part: Part) -> tuple[np.ndarray, np.ndarray]:
-        """[row * view, dim] tokens, and their checks."""
+        """Return a part's [row * view, dim] tokens and their checksums, as memory maps."""
         if part.name not in self._maps:
-            if len(self._maps) >= self._most_maps:
-                self._maps.popitem()  # the newest: batches sweep the parts in order
+            if len(self._maps) >= self._max_maps:
+                self._maps.popitem()  # drop the newest, because batches sweep the parts in order
             self._maps[part.name] = part.mapped("tokens"), part.mapped("checks")
         return self._maps[part.name]
 
@@ -124,7 +127,7 @@ class FeatureCache:
         return {video: position for position, video in enumerate(self.video_ids)}
 
     def positions(self, video_ids: Iterable[str]) -> np.ndarray:
-        """Where these videos stand in `video_ids`."""
+        """Return the position of each of these videos in `self.video_ids`."""
         try:
             return np.array([self._positions[video] for video in video_ids], dtype=np.int64)
         except KeyError as error:
@@ -133,7 +136,7 @@ class FeatureCache:
             raise TsslError(f"{self.path} has no video {error.args[0]!r}; {like}") from None
 
     def _joined(self, video_id: str, array: str, column: str) -> np.ndarray:
-        """A video's rows of an array. Each run is checked against its checksum in `column`."""
+        """Read a video's rows of an array, and check each run against its checksum in `column`."""
 
         def read() -> np.ndarray:
             self._check_there([video_id])
@@ -147,14 +150,14 @@ class FeatureCache:
             return np.concatenate(runs)
 
         self.positions([video_id])
-        return self._following(read)
+        return self._retry_if_moved(read)
 
     def tokens(self, video_id: str) -> np.ndarray:
-        """[frame, view, dim] float16. View 0 is the plain one."""
+        """Return a video's tokens as [frame, view, dim] float16. View 0 is not augmented."""
         return self._joined(video_id, "tokens", "crc32")
 
     def timestamps(self, video_id: str) -> np.ndarray:
-        """[frame] seconds since the video's first frame."""
+        """Return the time of each frame, in seconds since the video's first frame."""
         return self._joined(video_id, "seconds", "seconds_crc32")
 
     @cached_property
@@ -163,31 +166,35 @@ class FeatureCache:
 
     @cached_property
     def durations(self) -> np.ndarray:
-        """[video] seconds, to the end of the last frame."""
+        """Return each video's length in seconds, up to the end of its last frame."""
         return self._last_seconds * self.frame_counts / np.maximum(1, self.frame_counts - 1)
 
     def rate(self, video_ids: Iterable[str]) -> float:
-        """The median of these videos' kept frames per second."""
+        """Return the median, over these videos, of the frames that were kept per second."""
         videos = self.positions(video_ids)
         return median_fps(self.frame_counts[videos], self._last_seconds[videos])
 
-    def clock(self, rate: float | None) -> Clock:
-        if rate not in self._clocks:
+    def clock(self, fps: float | None) -> Clock:
+        if fps not in self._clocks:
             uneven = (
                 (index, self.timestamps(video))
                 for index, (video, revision) in enumerate(self.catalogue.videos.items())
-                if not all(in_step(r.shortest, r.longest, rate) for r in revision.records if r.longest)
+                if not all(in_step(r.shortest, r.longest, fps) for r in revision.records if r.longest)
             )
-            self._clocks[rate] = Clock(self.frame_counts, uneven, rate)
-        return self._clocks[rate]
+            self._clocks[fps] = Clock(self.frame_counts, uneven, fps)
+        return self._clocks[fps]
 
     @cached_property
     def _layout(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, list[Part]]:
-        """With all frames numbered in one sequence: where videos and runs start, and each run's place."""
+        """Number the frames of all videos in one sequence, and return what is needed to locate one.
+
+        These are each video's first number, each run's first number, the shift from a run's numbers to its
+        rows, each run's part as an index, and the parts.
+        """
         numbers = {name: number for number, name in enumerate(self.parts)}
         runs = [
-            (place, record.first, record.row, numbers.get(record.part, -1))
-            for place, video in enumerate(self.catalogue.videos.values())
+            (position, record.first, record.row, numbers.get(record.part, -1))
+            for position, video in enumerate(self.catalogue.videos.values())
             for record in video.records
         ]
         videos, firsts, rows, parts = np.array(runs).T
@@ -206,45 +213,44 @@ class FeatureCache:
         for start, stop in pairwise(np.flatnonzero(np.diff(owners, prepend=-1, append=-1)).tolist()):
             for mapped, target in zip(self._mapped(parts[owners[start]]), (tokens, checks), strict=True):
                 target[order[start:stop]] = mapped.take(rows[start:stop], axis=0)
-        for place in np.flatnonzero(token_checks(tokens) != checks):
-            raise parts[run_parts[runs[place]]].damage()
+        for index in np.flatnonzero(token_checks(tokens) != checks):
+            raise parts[run_parts[runs[index]]].damage()
         return tokens
 
     def gather(self, videos: np.ndarray, frames: np.ndarray, views: np.ndarray | int = 0) -> np.ndarray:
-        """Tokens at (position in `video_ids`, frame, view), which broadcast together: [..., dim] float16."""
+        """Return [..., dim] float16 tokens. Positions in `video_ids`, frames and views broadcast together."""
         videos, frames, views = np.broadcast_arrays(videos, frames, views)
         if ((frames < 0) | (frames >= self.frame_counts[videos]) | (views < 0) | (views >= self.views)).any():
             raise IndexError("a frame or view lies outside its video")
         flat = [np.ravel(numbers) for numbers in (videos, frames, views)]
-        return self._following(lambda: self._gather(*flat)).reshape(*frames.shape, self.dim)
+        return self._retry_if_moved(lambda: self._gather(*flat)).reshape(*frames.shape, self.dim)
 
     def augmented_views(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Random views other than view 0, unless that is the only one."""
+        """Draw random views other than view 0, unless that is the only one."""
         return rng.integers(min(1, self.views - 1), self.views, count)
 
     def source(self, video_id: str) -> Path:
-        """Where the video was last seen."""
+        """Return the path at which the video was last seen."""
         return Path(self.catalogue.videos[video_id].source.path)
 
     def digest(self, video_id: str) -> str:
-        """A digest of the source video's content."""
+        """Return the digest of the source video's content."""
         return self.catalogue.videos[video_id].source.digest
 
     def among(self, video_ids: Iterable[str], digests: Iterable[str]) -> np.ndarray:
-        """Return a mask of those of these videos whose content has one of the digests."""
+        """Return a mask that is True for each video whose content has one of the digests."""
         digests = set(digests)
         return np.array([self.digest(video) in digests for video in video_ids], bool)
 
     def fingerprint(self, video_ids: Iterable[str] | None = None) -> str:
-        """Changes when the settings, the set of videos or any of their content does."""
+        """Return a digest that changes with the settings, the set of videos, or any video's content."""
         ids = self.video_ids if video_ids is None else video_ids
         settings = asdict(self.spec.settings) | {"encoder": None, "decoder": None}  # known by their results
-        return fingerprint(
-            [settings, self.spec.token_space(), [(video, self.digest(video)) for video in ids]]
-        )
+        digests = [(video, self.digest(video)) for video in ids]
+        return fingerprint([settings, self.spec.token_space(), digests])
 
     def info(self) -> dict[str, Any]:
-        """What `tssl info` shows."""
+        """Return the facts that `tssl info` shows."""
         counts, settings = self.frame_counts, self.spec.settings
         lengths = np.percentile(counts, [0, 50, 100]).tolist() if len(self) else [0, 0, 0]
         return {

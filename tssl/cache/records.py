@@ -1,4 +1,4 @@
-"""The table in each part, and the rule that turns all the tables into the cache's videos."""
+"""Each part has a table of records. Together the tables decide which videos the cache holds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ PARTS, INCOMING, SETTINGS = "parts", "incoming", "settings"
 
 
 class Record(NamedTuple):
-    """A run of consecutive frames of one video, stored in consecutive rows of one part."""
+    """A record describes a run: consecutive frames of one video, stored in consecutive rows of one part."""
 
     video: str
     revision: int  # a higher one supersedes a lower one, once it is complete
@@ -34,7 +34,7 @@ COLUMNS = Record._fields[:-1]
 
 
 class Revision(NamedTuple):
-    """One version of a video: records that follow on from each other from frame 0."""
+    """A revision is one version of a video. Its records follow each other without a gap from frame 0."""
 
     records: list[Record]
     frames: int
@@ -65,13 +65,13 @@ class Catalogue:
     clashes: set[str]  # ids that two writers gave to different files at the same time
 
     def needs(self, record: Record) -> bool:
-        """Whether no complete revision supersedes a record."""
+        """Return whether a record still counts, which it does until a complete revision supersedes it."""
         stored = self.videos.get(record.video)
         return record.revision >= (stored.source.revision if stored else self.dropped.get(record.video, 0))
 
 
 def _enter(found: Catalogue, video: str, number: int, revision: Revision) -> None:
-    """Revisions are entered from the lowest up."""
+    """Add a revision to the catalogue. A video's revisions must be added from the lowest up."""
     found.revisions[video] = number
     found.unfinished.pop(video, None)
     if revision.complete and (before := found.videos.pop(video, None)):
@@ -90,10 +90,8 @@ def catalogue(records: Iterable[Record]) -> Catalogue:
     for video, group in groupby(sorted(records, key=itemgetter(0)), itemgetter(0)):
         own = list(group)
         if len(own) == 1 and (only := own[0]).ends and only.frames and not only.first:  # nearly every video
-            found.videos[video], found.revisions[video] = (
-                Revision(own, only.frames, True, only),
-                only.revision,
-            )
+            found.videos[video] = Revision(own, only.frames, True, only)
+            found.revisions[video] = only.revision
         else:
             for (number, _), runs in groupby(sorted(own, key=version), version):
                 _enter(found, video, number, _chain(list(runs)))

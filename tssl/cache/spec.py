@@ -1,4 +1,4 @@
-"""The settings of a cache: everything that decides what its tokens are."""
+"""The settings of a cache are everything that decides what its tokens are."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal, TypedDict
@@ -64,7 +64,7 @@ class ExtractOptions(TokenOptions, total=False):
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """Settings with nothing left to `auto`, and the encoder that they led to."""
+    """A spec holds settings in which nothing is left to `auto`, and the encoder that they led to."""
 
     settings: ExtractSettings
     encoder: EncoderInfo
@@ -80,6 +80,6 @@ class CacheSpec:
         return cls(ExtractSettings(**settings), encoder, stored["imported"], tuple(known))
 
     def token_space(self) -> dict[str, Any]:
-        """What two caches must share for a head of one to serve the other."""
+        """Return the values that two caches must share for a head trained on one to serve the other."""
         encoder = {key: value for key, value in asdict(self.encoder).items() if key != "name"}
         return encoder | {key: getattr(self.settings, key) for key in ("fit", "frame_step", "fps")}

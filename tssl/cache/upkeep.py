@@ -1,4 +1,4 @@
-"""`tssl verify`, `tssl drop` and `tssl compact`, and mending damage. Each is safe against a kill.
+"""These functions verify, mend and compact a cache, and drop videos from it. Each is safe against a kill.
 
 Parts never change: what is kept is first published in a new part, and only then is the old one removed.
 """
@@ -23,7 +23,7 @@ from tssl.cache.writer import PART_BYTES, CacheWriter
 class Verification:
     videos: int
     damaged: list[str]  # video ids
-    damaged_parts: list[str]  # the videos of one whose table is damaged cannot be named
+    damaged_parts: list[str]  # if a part's table is damaged, its videos cannot be named
 
     @property
     def sound(self) -> bool:
@@ -40,26 +40,26 @@ def verify(cache: PathLike, *, progress: Progress = SILENT) -> Verification:
     spec, parts, broken = _parts(path := Path(cache))
     if spec.settings.precision == "int8" and not spec.imported:
         arrays.read_model(path / SETTINGS)
-    known = catalogue(record for part in parts for record in part.records or ())
+    known = catalogue(record for part in parts for record in part.records)
     videos, names = set(), []
     for part in tracked(parts, "Verifying", "parts", progress):
-        failing = [record for record in part.records or () if part.run(record) is None]
+        failing = [record for record in part.records if part.read_run(record) is None]
         if (failing or part in broken) and part.folder.exists():
-            part.suspect()
+            part.mark_suspect()
             names.append(part.name)
             videos |= {record.video for record in failing if record.frames and known.needs(record)}
     return Verification(len(known.videos), sorted(videos), names)
 
 
 def _rewrite(spec: CacheSpec, parts: list[Part], wanted: Callable[[Record], bool], strict: bool) -> set[str]:
-    """Replace parts by one of their wanted, sound records. Returns the videos of the unsound ones."""
+    """Replace parts by one part with their wanted, sound records. Return the videos of unsound records."""
     lost, seen = set(), set()
     with CacheWriter(parts[0].cache, spec) as writer:
         for part in parts:
-            for record in filter(wanted, part.records or ()):
+            for record in filter(wanted, part.records):
                 if not record.frames:
                     writer.put(record)
-                elif (run := part.run(record)) is None:
+                elif (run := part.read_run(record)) is None:
                     if strict and part.folder.exists():
                         raise part.damage()
                     lost.add(record.video)
@@ -96,19 +96,19 @@ def compact(cache: PathLike | FeatureCache, *, progress: Progress = SILENT) -> F
     groups: list[list[Part]] = [[]]
     size = 0
     for part in cache.parts.values():
-        if part.size < PART_BYTES // 2 or not all(map(needs, part.records or ())):
+        if part.size < PART_BYTES // 2 or not all(map(needs, part.records)):
             if size + part.size > PART_BYTES:
                 groups, size = [*groups, []], 0
             groups[-1].append(part)
             size += part.size
     for group in tracked(groups, "Compacting", "parts", progress):
-        if len(group) > 1 or not all(needs(record) for part in group for record in part.records or ()):
+        if len(group) > 1 or not all(needs(record) for part in group for record in part.records):
             _rewrite(cache.spec, group, needs, strict=True)
     return FeatureCache.open(cache.path)
 
 
 def drop(cache: PathLike | FeatureCache, videos: Iterable[str] = (), *, missing: bool = False) -> list[str]:
-    """Take videos out of a cache: those named, and with `missing` those whose source is gone. Returns all."""
+    """Remove the named videos, and with `missing` those whose source is gone. Return the removed ids."""
     cache = FeatureCache.open(cache)
     named = {videos} if isinstance(videos, str) else set(videos)
     known = cache.catalogue

@@ -1,4 +1,4 @@
-"""Creating a cache, and adding immutable parts to it."""
+"""A writer creates a cache and adds immutable parts to it."""
 
 import fcntl
 import platform
@@ -35,7 +35,7 @@ _HOST = fingerprint(platform.node())[:6]
 def create_cache(
     path: Path, spec: CacheSpec, trials: list[dict[str, Any]], model: tuple[bytes, ...] | None = None
 ) -> bool:
-    """Of several writers that start a cache at once, one sets its settings. Returns whether this one did."""
+    """Create a cache. Return False if another writer has set its settings first."""
     claim_folder(path, "cache")
     arrays.write_group(path / PARTS)
     arrays.write_group(path / INCOMING)
@@ -67,7 +67,7 @@ class _PendingRecord:
 
 
 class CacheWriter:
-    """Takes the frames of several videos at once, each in order. Writers share nothing with each other."""
+    """A writer takes the frames of several videos at once, each in order. Writers share no state."""
 
     def __init__(self, path: Path, spec: CacheSpec) -> None:
         self._path, self._timer = path, SaveTimer()
@@ -85,7 +85,7 @@ class CacheWriter:
         self.close()
 
     def _sweep(self) -> None:
-        """Remove what killed writers left. A living one holds a lock, which other machines may not see."""
+        """Remove what killed writers left. A live writer holds a lock, which other machines may not see."""
         for part in (self._path / INCOMING).glob("*.old"):
             shutil.rmtree(part, ignore_errors=True)
         for part in (self._path / INCOMING).glob("*.new"):
@@ -104,9 +104,8 @@ class CacheWriter:
         self._rows = 0
 
     def begin(self, video: str, revision: int, first: int, path: str, stamp: str, digest: str) -> None:
-        self._runs[video] = _PendingRecord(
-            Record(video, revision, first, path=path, stamp=stamp, digest=digest)
-        )
+        record = Record(video, revision, first, path=path, stamp=stamp, digest=digest)
+        self._runs[video] = _PendingRecord(record)
 
     def add(self, video: str, tokens: np.ndarray, seconds: np.ndarray, ends: bool) -> None:
         """Append [frame, view, dim] tokens and their times to a video that was begun."""
@@ -128,7 +127,7 @@ class CacheWriter:
     def put(
         self, record: Record, tokens: np.ndarray | None = None, seconds: np.ndarray | None = None
     ) -> None:
-        """Store one run in the current part; without tokens, a record that deletes or moves its video."""
+        """Store one run in the current part. A record without tokens deletes or moves its video."""
         was_busy, self._busy = self._busy, True
         if self._file is None:
             (self._part / "tokens").mkdir(parents=True)

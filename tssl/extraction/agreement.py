@@ -1,4 +1,4 @@
-"""The settings of an extraction: the given ones, those of its cache, and those of the cache it is like."""
+"""The settings of an extraction must agree with those of its cache, and of the cache given as `like`."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,21 +9,19 @@ from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.encoders.files import local_files, video_model
 
-# What may differ from the cache given as `like`: the head of one still serves the other.
+# These settings may differ from those of `like`, because a head of one cache still serves the other.
 FREE_OF_LIKE = ("views", "seed", "augmentation", "perturbation")
 
 
 def _agreed(cache: FeatureCache, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec:
-    """The stored settings, after checking that the given ones do not contradict them."""
+    """Return the stored settings, after checking that the given ones do not contradict them."""
     if stored.imported:
         raise TsslError(
             f"{cache.path} holds imported tokens, which no encoder continues; extract into a new folder"
         )
     wanted = {key: value for key, value in asdict(ExtractSettings(**given)).items() if key in given}
-    settings, encoder = (
-        replace(stored.settings, decoder=wanted.pop("decoder", stored.settings.decoder)),
-        stored.encoder,
-    )
+    settings = replace(stored.settings, decoder=wanted.pop("decoder", stored.settings.decoder))
+    encoder = stored.encoder
     if wanted.get("precision") == "auto":
         del wanted["precision"]
     if files := local_files(wanted.get("encoder", "")):  # known by its weights, wherever it has moved
@@ -40,7 +38,7 @@ def _agreed(cache: FeatureCache, stored: CacheSpec, given: dict[str, Any]) -> Ca
 def stored_spec(
     given: dict[str, Any], cache: FeatureCache | None, like: FeatureCache | None
 ) -> CacheSpec | None:
-    """What these caches settle, if there is either."""
+    """Return the settings that `cache` and `like` dictate, or None if neither cache is given."""
     spec = None
     if like is not None:
         own = {key: given[key] for key in FREE_OF_LIKE if key in given}
@@ -50,7 +48,7 @@ def stored_spec(
 
 
 def new_settings(given: dict[str, Any]) -> ExtractSettings:
-    """A video model reads frames at the pace that it was trained on, and no head needs other views."""
+    """Fill in defaults. A video model gets the fps of its training, and one view, as it needs no head."""
     defaults: dict[str, Any] = {}
     if video := video_model(given.get("encoder", "")):
         defaults = {"views": 1} | ({} if "frame_step" in given else {"fps": video["fps"]})

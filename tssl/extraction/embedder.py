@@ -1,8 +1,8 @@
-"""From decoded frames to tokens, exactly as a cache's settings say."""
+"""These functions turn decoded frames into tokens, exactly as a cache's settings say."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
@@ -33,7 +33,7 @@ HELD_OUT_CLIPS, HELD_OUT_FRAMES, HELD_OUT_STRIDE = 4, 8, 2
 
 
 def _in_clips(spec: CacheSpec, frames: list[np.ndarray]) -> list[np.ndarray]:
-    """For a video model, the last clip is filled up with its last frame."""
+    """Repeat the last frame until the frames fill whole clips of a video model."""
     return frames + frames[-1:] * (-len(frames) % spec.encoder.frames)
 
 
@@ -42,22 +42,22 @@ def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, first
     if view > 0:
         plan = plan_view(settings.augmentation, settings.seed, video_id, view, first, len(frames))
         return render.augmented_view(frames, plan, encoder.image_size)
-    fraction, keep_aspect = (encoder.crop_fraction, encoder.crop_mode != "squash")
+    fraction, keep_aspect = encoder.crop_fraction, encoder.crop_mode != "squash"
     if settings.fit == "whole":
         fraction, keep_aspect = 1.0, False
     return render.plain_view(frames, encoder.image_size, fraction, keep_aspect, encoder.interpolation)
 
 
+@dataclass
 class _Sampler:
-    """Crops from videos in random order. Its two sets come from different videos, if there are several."""
+    """This draws held-out and calibration crops from shuffled videos, and from different ones if it can."""
 
-    def __init__(self, spec: CacheSpec, sources: Sequence[Source]) -> None:
-        self.spec = spec
-        self.sources = sources
+    spec: CacheSpec
+    sources: Sequence[Source]
 
     @cached_property
     def _sets(self) -> tuple[list[Source], list[Source]]:
-        """Videos that decode: those to hold out, and those to calibrate on."""
+        """Split the videos that decode into those to hold out and those to calibrate on."""
         decoding = (source for source in self.sources if self._clip(source, 0.0, slice(0, 1), 0))
         usable = list(islice(decoding, HELD_OUT_CLIPS + CALIBRATION_CROPS))
         held = min(HELD_OUT_CLIPS, max(1, len(usable) // 2))
@@ -67,9 +67,8 @@ class _Sampler:
         for start in (position, 0.0):  # not every file can seek
             pixels: list[np.ndarray] = []
             with suppress(VideoError):  # extraction will report it; the frames before it still serve
-                pixels.extend(
-                    f.pixels for f in frames_of(self.spec, source.path, position=start, limit=frames.stop)
-                )
+                decoded = frames_of(self.spec, source.path, position=start, limit=frames.stop)
+                pixels.extend(frame.pixels for frame in decoded)
             if pixels:
                 stacked = torch.from_numpy(np.stack(_in_clips(self.spec, pixels[frames] or pixels[-1:])))
                 return [render_view(self.spec, stacked, source.id, view, 0)]
@@ -96,7 +95,7 @@ class _Sampler:
     def calibration(self) -> Tensor:
         if self.spec.encoder.frames > 1:
             return self._model_clips(self._sets[1], CALIBRATION_CLIPS)
-        # Odd frames after a key frame, where the held-out clips take the even ones.
+        # Calibration takes the odd frames after a key frame, because the held-out clips take the even ones.
         wanted = [
             (i / CALIBRATION_CROPS, slice(1 + i % 4 * 2, 2 + i % 4 * 2), i % self.spec.settings.views)
             for i in range(CALIBRATION_CROPS)
@@ -115,24 +114,13 @@ def new_engine(
 ) -> tuple[CacheSpec, Engine, list[Trial]]:
     """Settle everything that `settings` leaves open, for a new cache of about `crops` crops."""
     encoder = _load(settings.encoder, settings.image_size, progress)
-    info = encoder.info
+    info, size = encoder.info, encoder.info.image_size
     sampler = _Sampler(CacheSpec(settings, info), sources)
     device = torch.device("cpu") if settings.precision == "int8" else device
     engine, trials = choose_engine(
-        encoder,
-        info.image_size,
-        settings.precision,
-        device,
-        crops,
-        sampler.calibration,
-        sampler.held_out,
-        progress,
+        encoder, size, settings.precision, device, crops, sampler.calibration, sampler.held_out, progress
     )
-    settled: dict[str, Any] = {
-        "encoder": info.name,
-        "image_size": info.image_size,
-        "precision": engine.precision,
-    }
+    settled: dict[str, Any] = {"encoder": info.name, "image_size": size, "precision": engine.precision}
     settings = replace(settings, **settled)
     return CacheSpec(settings, info, trained_on=trained_on(info.name, info.weights)), engine, trials
 
@@ -145,7 +133,7 @@ def stored_engine(
     progress: Progress,
     repeatable: bool = True,
 ) -> Engine:
-    """The engine that embeds as a cache or an index did; `folder` has its int8 model, if any."""
+    """Return an engine that embeds as a cache or an index did. `folder` holds its int8 model, if any."""
     if spec.imported:
         raise TsslError("these tokens were imported, so no encoder can embed a file alike; query by id")
     if spec.settings.precision == "int8":
@@ -165,7 +153,7 @@ def stored_engine(
 def embed_frames(
     spec: CacheSpec, engine: Engine, job: Job, first: int, frames: list[np.ndarray]
 ) -> np.ndarray:
-    """Consecutive frames of a video, from frame `first` on, to [frame, view, dim] float16."""
+    """Embed consecutive frames of a video, which start at frame `first`, as [frame, view, dim] float16."""
     video, count = job.source.id, len(frames)
     tokens = np.empty((count, spec.settings.views, spec.encoder.dim), np.float16)
     views = range(1 if job.donor else 0, spec.settings.views)

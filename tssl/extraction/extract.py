@@ -1,4 +1,4 @@
-"""`tssl extract`: work out what a cache lacks, and add it."""
+"""`tssl extract` works out what a cache lacks, and adds it."""
 
 import shutil
 import time
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Extraction:
-    """What one call of `extract` did."""
+    """This reports what one call of `extract` did."""
 
     cache: FeatureCache
     extracted: list[str] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Extraction:
 
 
 def _record_moves(cache: FeatureCache, spec: CacheSpec, moved: list[Record]) -> FeatureCache:
-    """The cache, once it knows where its encoder and these videos now lie."""
+    """Record the new paths of the encoder and of these videos, and return the updated cache."""
     if encoder_moved := spec.encoder != cache.spec.encoder:
         record_encoder_path(cache.path, spec.encoder.name)
     if moved:
@@ -51,9 +51,8 @@ def _record_moves(cache: FeatureCache, spec: CacheSpec, moved: list[Record]) -> 
 
 def _note_missing(cache: FeatureCache, sources: list[Source], progress: Progress) -> None:
     named = {source.id for source in sources}
-    if gone := [
-        video for video in cache.video_ids if video not in named and not cache.source(video).exists()
-    ]:
+    gone = [video for video in cache.video_ids if video not in named and not cache.source(video).exists()]
+    if gone:
         progress.note(
             f"{len(gone):,} cached videos, such as {gone[0]}, are gone from disk; their tokens are kept "
             "until `tssl drop --missing`."
@@ -64,9 +63,8 @@ def _announce(
     out: Path, spec: CacheSpec, engine: Engine, videos: int, crops: int, progress: Progress
 ) -> None:
     size = 2 * crops * spec.encoder.dim
-    free = shutil.disk_usage(
-        next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    ).free
+    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    free = shutil.disk_usage(existing).free
     progress.note(
         f"Extracting {videos:,} videos with {engine}: about {crops:,} crops, "
         f"{size / 1e6:,.1f} MB on disk ({free / 1e9:,.1f} GB free)."
@@ -132,11 +130,11 @@ def extract(
     sources = list(filter(share.holds, everything))
 
     cache = mended(out, progress) if existing_manifest(out, "cache") and (out / SETTINGS).exists() else None
-    model = None if like is None else FeatureCache.open(like)
-    spec = stored_spec(chosen, cache, model)
+    template = None if like is None else FeatureCache.open(like)
+    spec = stored_spec(chosen, cache, template)
     wanted = spec.settings if spec else wanted
-    same_view = model is not None and model.spec.settings.perturbation == wanted.perturbation
-    jobs, moved = plan_jobs(sources, cache, model if same_view else None)
+    same_view = template is not None and template.spec.settings.perturbation == wanted.perturbation
+    jobs, moved = plan_jobs(sources, cache, template if same_view else None)
     if cache is not None and spec is not None:
         cache = _record_moves(cache, spec, moved)
         if changed := [job.source.id for job in jobs if job.source.id in cache.catalogue.videos]:
@@ -163,16 +161,15 @@ def extract(
             raise TsslError(f"none of the {len(everything):,} videos can be read. The first is {problem}")
         spec, engine, trials = new_engine(wanted, readable, size, pick_device(device), progress)
     else:
-        origin = model.path if model is not None and cache is None else out
+        origin = template.path if template is not None and cache is None else out
         engine = stored_engine(spec, origin / SETTINGS, size, pick_device(device), progress)
     _announce(out, spec, engine, len(jobs), sum(crops.values()), progress)
     if cache is None and not create_cache(out, spec, list(map(asdict, trials)), engine.quantised_model()):
         progress.note("Another writer has started this cache, so its settings and calibration are used.")
         return extract(everything, out, like=like, shard=shard, device=device, progress=progress, **settings)
 
-    result = Extraction(
-        FeatureCache.open(out) if cache is None else cache, unchanged=len(sources) - len(jobs)
-    )
+    cache = FeatureCache.open(out) if cache is None else cache
+    result = Extraction(cache, unchanged=len(sources) - len(jobs))
     result.startup_seconds = time.perf_counter() - started
     _fill(result, spec, engine, jobs, crops, progress)
     result.seconds = time.perf_counter() - started - result.startup_seconds

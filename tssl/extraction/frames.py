@@ -1,4 +1,4 @@
-"""The frames that a cache embeds. This runs in the decoders' processes, so it imports little."""
+"""This module yields the frames that a cache embeds. It runs in decoder processes, so it imports little."""
 
 import os
 import zlib
@@ -18,7 +18,7 @@ from tssl.video.reader import frames_at, read_frames
 
 
 def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
-    """A large frame is shrunk once, before any view is cut from it, and by timm's own resize.
+    """Shrink a large frame once, with timm's own resize, before any view is cut from it.
 
     Scaling while decoding is no faster, and moves tokens further from timm's (a cosine of 0.9986 at 720p).
     """
@@ -42,7 +42,7 @@ def kept_frames(path: Path, spec: CacheSpec, limit: int | None = None, **options
 
 
 def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame]:
-    """`options` are `limit`, and those of `read_frames`."""
+    """Decode a video in a separate process. `options` are `limit` and those of `read_frames`."""
     return isolated(kept_frames, path, spec, **options)
 
 

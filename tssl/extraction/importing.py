@@ -1,4 +1,4 @@
-"""`tssl import`: a cache from per-frame features that another tool has made."""
+"""`tssl import` makes a cache from per-frame features that another tool has made."""
 
 import hashlib
 import json
@@ -38,9 +38,8 @@ class _Item:
 
 def _from_dataset(dataset: Any) -> tuple[Any, Any]:
     holders = dataset.attrs, dataset.parent
-    return dataset[()], next(
-        (np.array(holder[name]) for holder in holders for name in _TIME_NAMES if name in holder), None
-    )
+    times = (np.array(holder[name]) for holder in holders for name in _TIME_NAMES if name in holder)
+    return dataset[()], next(times, None)
 
 
 def _datasets(file: h5py.File, key: str | None) -> list[str]:
@@ -61,7 +60,7 @@ def _from_file(path: Path, key: str | None) -> tuple[Any, Any]:
 
 
 def _items(source: Path, key: str | None, files: ExitStack) -> tuple[list[_Item], dict[str, Any]]:
-    """The videos, and the settings that `tssl export` has stored with them."""
+    """Return the videos in `source`, and any settings that `tssl export` has stored with them."""
     if source.is_file() and source.suffix.lower() in HDF5_SUFFIXES:
         try:
             file = files.enter_context(h5py.File(source))
@@ -134,9 +133,9 @@ def import_features(
     name: str = "imported",
     progress: Progress = SILENT,
 ) -> Extraction:
-    """`source` is an HDF5 file with a dataset for each video, or a folder with an HDF5 or .npy file for each.
+    """Import an HDF5 file with a dataset for each video, or a folder with an HDF5 or .npy file for each.
 
-    `fps` times the features that have no timestamps. A head serves the caches of one `name` and width.
+    Features without timestamps are taken to run at `fps`. A head serves the caches of one `name` and width.
     """
     check_range("fps", fps, 0.001, 1000)
     source, out = Path(source).absolute(), Path(out)
@@ -168,17 +167,12 @@ def import_features(
                 digest = hashlib.sha256(tokens.tobytes() + seconds.tobytes()).hexdigest()[:16]
                 stored = cache.catalogue.videos.get(item.video)
                 if tokens.shape[1:] != (cache.views, cache.dim):
-                    skip(
-                        item,
-                        f"a frame is {tokens.shape[1:]}, not {cache.views, cache.dim}; use another cache",
-                    )
+                    shapes = f"{tokens.shape[1:]}, not {cache.views, cache.dim}"
+                    skip(item, f"a frame is {shapes}; use another cache")
                 elif stored and stored.source.digest == digest:
                     result.unchanged += 1
                 elif stored and stored.source.path != str(item.path):
-                    skip(
-                        item,
-                        f"the cache has this id from {stored.source.path}; rename one of them",
-                    )
+                    skip(item, f"the cache has this id from {stored.source.path}; rename one of them")
                 else:
                     revision = cache.catalogue.revisions.get(item.video, -1) + 1
                     writer.begin(item.video, revision, 0, str(item.path), "", digest)

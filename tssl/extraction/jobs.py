@@ -1,4 +1,4 @@
-"""Which videos a cache still needs, and about how much work they are."""
+"""These functions find the videos that a cache still needs, and estimate how much work they are."""
 
 import os
 import random
@@ -27,15 +27,16 @@ class Job:
 
 
 def _same_content(source: Source, record: Record, moved: list[Record]) -> bool:
-    """A video that was moved or touched goes into `moved`, so that it is read in full only once."""
+    """Return whether a video's content is unchanged.
+
+    A video that was moved or touched is added to `moved`, so that it is read in full only once.
+    """
     try:
-        place = {"path": str(source.path), "stamp": source.stamp()}
-        if (record.path, record.stamp) == tuple(place.values()):
+        path, stamp = str(source.path), source.stamp()
+        if (record.path, record.stamp) == (path, stamp):
             return True
         if same := source.digest() == record.digest:
-            moved.append(
-                record._replace(ends=False, moves=record.moves + 1, path=place["path"], stamp=place["stamp"])
-            )
+            moved.append(record._replace(ends=False, moves=record.moves + 1, path=path, stamp=stamp))
         return same
     except OSError:
         return False  # decoding will say what is wrong
@@ -74,7 +75,7 @@ def _job(source: Source, cache: FeatureCache | None, moved: list[Record]) -> Job
 def plan_jobs(
     sources: list[Source], cache: FeatureCache | None, like: FeatureCache | None
 ) -> tuple[list[Job], list[Record]]:
-    """What is left to do, and records for the stored videos that have moved."""
+    """Return the jobs that are left to do, and records for the stored videos that have moved."""
 
     def with_donor(job: Job) -> Job:
         stored = like.catalogue.videos.get(job.source.id) if like else None
@@ -89,14 +90,14 @@ def plan_jobs(
 
 @dataclass(frozen=True)
 class Shard:
-    """One of `count` shares of the videos, by a hash of the id, so the same in every listing."""
+    """A shard is one of `count` shares of the videos. A hash of the id decides, so every listing agrees."""
 
     index: int = 0
     count: int = 1
 
     @classmethod
     def of(cls, text: str | None) -> Shard:
-        """From "I/N". Under torchrun, each rank takes a share of that."""
+        """Parse "I/N". Under torchrun, each rank takes a share of that shard."""
         found = re.fullmatch(r"(\d+)/(\d+)", text or "0/1")
         if not found or int(found[1]) >= int(found[2]):
             raise SettingError(f"a shard is I/N, with I from 0 to N - 1; got {text!r}")
@@ -108,7 +109,7 @@ class Shard:
 
 
 def estimate_crops(jobs: list[Job], settings: ExtractSettings) -> tuple[dict[str, int], list[Source], str]:
-    """Crops per video id, from the headers of some of the videos; those videos; and the first failure."""
+    """Estimate each video's crops from a sample of headers. Also return that sample and the first error."""
     from tssl.video.reader import estimate_frames
 
     frames: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""The extraction pipeline: decoder threads feed the engine's workers, and tokens come out in order.
+"""Decoder threads feed the engine's workers, and the tokens come out in order.
 
     decoders --chunks of frames--> workers (views, encoder) --futures, in a bounded queue--> the caller
 
@@ -29,7 +29,7 @@ _MAX_CODEC_THREADS = 8
 
 @dataclass(frozen=True)
 class Opened:
-    """Comes before a video's chunks. Taken before decoding, so that a later change is noticed."""
+    """This precedes a video's chunks. It is taken before decoding, so that a later change is noticed."""
 
     stamp: str
     digest: str
@@ -43,6 +43,7 @@ class Chunk:
 
 
 type Event = Opened | Chunk | VideoError
+type _Queued = tuple[Job, Future[Chunk] | Opened | Exception] | None  # None: a decoder has finished
 
 
 class _Stopped(Exception):
@@ -60,12 +61,10 @@ def stream_tokens(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Gener
     waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
     for job in jobs:
         waiting.put(job)
-    events: queue.Queue[tuple[Job, Future[Chunk] | Opened | Exception] | None] = queue.Queue(
-        3 * engine.workers
-    )
+    events: queue.Queue[_Queued] = queue.Queue(3 * engine.workers)
     stop = threading.Event()
 
-    def emit(event: tuple[Job, Future[Chunk] | Opened | Exception] | None) -> None:
+    def emit(event: _Queued) -> None:
         while not stop.is_set():
             with suppress(queue.Full):
                 return events.put(event, timeout=0.1)
@@ -77,15 +76,14 @@ def stream_tokens(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Gener
 
     def decode(job: Job, pool: ThreadPoolExecutor) -> None:
         source, first = job.source, job.first
-        with closing(
-            frames_of(spec, source.path, skip=first, threads=codec_threads, span=job.span)
-        ) as frames:
+        frames = frames_of(spec, source.path, skip=first, threads=codec_threads, span=job.span)
+        with closing(frames):
             with as_video_error(source.path):
                 stamp = source.stamp()
                 chunk = list(islice(frames, 1))
                 emit((job, Opened(stamp, source.digest() if job.span == Job.span else "")))
             while chunk:
-                # One frame more than a chunk, to know whether this chunk is the last.
+                # Hold one frame more than a chunk, to know whether this chunk is the last.
                 chunk += islice(frames, chunk_frames)
                 now, chunk = chunk[:chunk_frames], chunk[chunk_frames:]
                 pixels, seconds = [f.pixels for f in now], [f.seconds for f in now]

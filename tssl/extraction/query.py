@@ -1,4 +1,4 @@
-"""Embedding single videos as a cache did, without storing them."""
+"""A query's video is embedded as the cache's videos were, but its tokens are not stored."""
 
 from contextlib import closing
 from pathlib import Path
@@ -19,7 +19,7 @@ from tssl.video.sources import Source
 
 
 class QueryEmbedder:
-    """Loads the engine at the first video, and a faster one once the work so far would have repaid it."""
+    """This loads an engine at the first video, and a faster one once the work so far would have repaid it."""
 
     def __init__(self, spec: CacheSpec, folder: Path, device: str, progress: Progress) -> None:
         self.spec, self.folder, self.device, self.progress = spec, folder, pick_device(device), progress
@@ -27,7 +27,7 @@ class QueryEmbedder:
         self._crops = 0
 
     def tokens(self, path: Path, span: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
-        """[frame, dim] tokens of view 0 between these seconds, and their times."""
+        """Return the [frame, dim] tokens of view 0 between these seconds, and their times."""
         settings = self.spec.settings
         frames = estimate_frames(path, settings.frame_step, settings.fps, span)
         before, self._crops = self._crops, self._crops + frames

@@ -1,4 +1,4 @@
-"""`tssl export`: frame tokens to HDF5, and video vectors to HDF5, NumPy or Parquet."""
+"""`tssl export` writes frame tokens to HDF5, and video vectors to HDF5, NumPy or Parquet."""
 
 from __future__ import annotations  # signatures name `Head`, which is too slow to import here
 
@@ -31,9 +31,7 @@ def _write_hdf5(
 ) -> None:
     import h5py
 
-    with h5py.File(
-        file, "w", libver=("v108", "latest")
-    ) as stored:  # older versions limit an attribute to 64 KB
+    with h5py.File(file, "w", libver=("v108", "latest")) as stored:  # older ones limit an attribute to 64 KB
         stored.attrs["tssl"] = json.dumps(about)
         for video, array in arrays:
             dataset = stored.create_dataset(_text(video), data=array)
@@ -44,11 +42,8 @@ def _write_parquet(file: BinaryIO, videos: list[str], vectors: np.ndarray, about
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    columns = {
-        "video": videos,
-        "vector": pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]),
-    }
-    pq.write_table(pa.table(columns, metadata={"tssl": json.dumps(about)}), file)
+    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+    pq.write_table(pa.table({"video": videos, "vector": column}, metadata={"tssl": json.dumps(about)}), file)
 
 
 def export(
@@ -61,7 +56,7 @@ def export(
     device: str = "auto",
     progress: Progress = SILENT,
 ) -> Path:
-    """The suffix of `out` decides the format. HDF5 gets tokens, unless a head or a feature is given."""
+    """Export a cache in the format of `out`'s suffix. HDF5 gets tokens unless a head or feature is given."""
     cache, out = FeatureCache.open(cache).check_filled(), Path(out)
     suffix, ids = out.suffix.lower(), out.with_suffix(".ids.json")
     check_choice("the file's suffix", suffix, (*HDF5_SUFFIXES, ".npz", ".npy", ".parquet"))
@@ -79,9 +74,8 @@ def export(
         )
     about, videos = asdict(cache.spec) | {"feature": feature}, cache.video_ids
     if feature == "tokens":
-        rows: Any = (
-            (video, cache.tokens(video)) for video in tracked(videos, "Exporting", "videos", progress)
-        )
+        exported = tracked(videos, "Exporting", "videos", progress)
+        rows: Any = ((video, cache.tokens(video)) for video in exported)
     else:
         mixes = feature_mixes(head := load_head(head, device), cache)
         check_choice("feature", feature, ("tokens", *mixes))

@@ -1,4 +1,4 @@
-"""Joining blocks into the features that are searched and scored."""
+"""Fusion joins a video's components into the feature that is searched and scored."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,17 +12,17 @@ from tssl.features.readout import Components
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
 
-MIN_VIDEOS_TO_STANDARDISE = 8  # fewer say too little of a mean and a spread
+MIN_VIDEOS_TO_STANDARDISE = 8  # fewer give no reliable mean and standard deviation
 MAX_MOTION_SCALE = 4.0
 MOTION_FLOOR = 0.05  # movement this small counts as noise
 
 
 @dataclass(frozen=True)
 class Mix:
-    """The share of a feature's cosine that each block gives, up to scale."""
+    """A mix gives each component's share of a feature's cosine, up to a common scale."""
 
     weights: Mapping[str, float]
-    adapts: bool = False  # every block but static is scaled by `motion_scale`
+    adapts: bool = False  # every component but static is scaled by `motion_scale`
 
 
 def feature_mixes(head: Head | None, cache: FeatureCache) -> dict[str, Mix]:
@@ -35,9 +35,9 @@ def feature_mixes(head: Head | None, cache: FeatureCache) -> dict[str, Mix]:
 
 
 def motion_scale(components: Components) -> float:
-    """How far tokens move within a video, over how far the videos lie apart. It needs no label.
+    """Return how far tokens move within a video, divided by how far the videos lie apart. It needs no label.
 
-    Still scenes give 0, and fused is then static. One scene with many actions gives the most.
+    Still scenes give 0, which makes the fused feature static. One scene with many actions gives the most.
     """
     within, between = float(np.median(components["motion"])), float(components["static"].var(0).sum())
     return float(np.clip((within / between) ** 0.5 - MOTION_FLOOR, 0, MAX_MOTION_SCALE)) if between else 1.0
@@ -49,10 +49,10 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Fusion:
-    """Standardises each block, scales it to its weight, and joins them into a vector of unit length."""
+    """A fusion standardises each component, weights it, and joins them all into a vector of unit length."""
 
     weights: dict[str, float]
-    statistics: Components  # each [2, width]: mean and spread
+    statistics: Components  # each [2, width]: mean and std
 
     @classmethod
     def fit(cls, components: Components, mix: Mix) -> Fusion:
@@ -61,16 +61,16 @@ class Fusion:
         statistics = {}
         for name in weights:
             component = components[name]
-            mean, spread = component.mean(0), component.std(0)
-            # With nothing to go by (few videos, or all alike) the block is left as it is.
-            if len(component) < MIN_VIDEOS_TO_STANDARDISE or spread.max() <= 1e-5 * np.abs(mean).max():
-                mean, spread = np.zeros_like(mean), np.ones_like(spread)
-            # The floor keeps a channel that is still in this collection from ruling a later query.
-            statistics[name] = np.stack([mean, np.maximum(spread, 0.1 * spread.mean())])
+            mean, std = component.mean(0), component.std(0)
+            # If the videos are few or all alike, the component is left as it is.
+            if len(component) < MIN_VIDEOS_TO_STANDARDISE or std.max() <= 1e-5 * np.abs(mean).max():
+                mean, std = np.zeros_like(mean), np.ones_like(std)
+            # The floor keeps a channel that barely varies in this collection from dominating a later query.
+            statistics[name] = np.stack([mean, np.maximum(std, 0.1 * std.mean())])
         return cls(weights, statistics)
 
     def weighted(self, components: Components) -> np.ndarray:
-        """Each block has the squared length of its weight."""
+        """Join the standardised components, each scaled so that its squared length is its weight."""
         joined = [
             weight**0.5 * _unit((components[name] - self.statistics[name][0]) / self.statistics[name][1])
             for name, weight in self.weights.items()

@@ -1,4 +1,4 @@
-"""From a video's frame tokens to blocks of features. PyTorch is needed only for a head."""
+"""The read-out turns a video's frame tokens into the components of its feature. Only a head needs PyTorch."""
 
 from collections.abc import Iterable
 from itertools import batched
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 READOUT_CLIPS = 10
 _VIDEOS_AT_ONCE = 64
 
-# Each [video, its own width]; and "motion", [video]: the variance of a video's tokens over time.
+# Each component is [video, its own width], except "motion": the [video] variance of the tokens over time.
 type Components = dict[str, np.ndarray]
 
 
@@ -33,22 +33,22 @@ def load_head(head: PathLike | Head | None, device: str) -> Head | None:
 
 
 def drift(tokens: np.ndarray) -> np.ndarray:
-    """The second half's mean token minus the first's."""
+    """Return the mean token of the second half minus that of the first half."""
     half = len(tokens) // 2
     return tokens[half:].mean(0) - tokens[:half].mean(0) if half else np.zeros_like(tokens[0])
 
 
 def readout_frames(
-    length: int, window: int, clips: int = READOUT_CLIPS, frames: int = CLIP_FRAMES
+    length: int, window_frames: int, clips: int = READOUT_CLIPS, frames: int = CLIP_FRAMES
 ) -> np.ndarray:
-    """[clip, 8]: at even steps through a video, and at even phases where it is only one window long."""
-    span, through = min(length, window), (np.arange(clips)[:, None] + 0.5) / clips
+    """Return [clip, frame] indices, evenly spaced through a video, or in phase if it is one window long."""
+    span, through = min(length, window_frames), (np.arange(clips)[:, None] + 0.5) / clips
     starts = (through * (length - span + 1)).astype(np.int64)
     return starts + spread_clips(np.full(clips, span), through, frames)
 
 
 def component_frames(component: str, length: int, settings: TemporalSettings, count: int) -> np.ndarray:
-    """The change layer reads short clips, which keep quick movements, and so it reads three times as many."""
+    """Return a component's clips. The change layer reads three times as many, short to keep quick motion."""
     if component == "change":
         return readout_frames(length, settings.span or CLIP_FRAMES, 3 * count)
     return readout_frames(length, settings.window or CLIP_FRAMES, count)
@@ -57,12 +57,10 @@ def component_frames(component: str, length: int, settings: TemporalSettings, co
 def token_components(
     videos: Iterable[tuple[np.ndarray, np.ndarray]], head: Head | None, count: int = READOUT_CLIPS
 ) -> Components:
-    """The static and drift blocks, and a head's over `count` clips, of tokens and their times."""
+    """Return the components of videos, given as tokens and times. A head's are means over `count` clips."""
     static: list[np.ndarray] = []
     drifts, motions = [], []
-    clips: dict[str, list[np.ndarray]] = {
-        component: [] for component in (head.component_shares() if head else ())
-    }
+    clips: dict[str, list[np.ndarray]] = {name: [] for name in head.component_shares()} if head else {}
     for stored, seconds in videos:
         tokens = stored.astype(np.float32, copy=False)
         if head is not None:
@@ -94,7 +92,7 @@ def joined(parts: list[Components]) -> Components:
 def cache_components(
     cache: FeatureCache, video_ids: list[str], head: Head | None, progress: Progress = SILENT
 ) -> Components:
-    """The blocks of cached videos, from view 0."""
+    """Return the components of cached videos, read from view 0."""
     if head is not None:
         head.check_fits(cache.spec, cache.path)
     parts = []

@@ -1,1 +1,1 @@
-"""FAISS indexes of video features."""
+"""These modules build and query FAISS indexes of video features."""

@@ -1,4 +1,4 @@
-"""`tssl index`: make an index, or bring one up to date with its cache.
+"""`tssl index` makes an index, or brings one up to date with its cache.
 
 The manifest names the folders in use. New ones are filled beside them, so the old index answers meanwhile.
 """
@@ -59,34 +59,32 @@ def _head_key(head: Head | None) -> Any:
 class SubIndexBuilder:
     cache: FeatureCache
     head: Head | None
-    window: float
+    window_seconds: float
     exact: bool
     progress: Progress
 
     def __post_init__(self) -> None:
-        self.counts = window_counts(self.cache.durations, self.window)
+        self.counts = window_counts(self.cache.durations, self.window_seconds)
         self.rows = int(self.counts.sum())
         if self.rows > _MAX_WINDOWS_A_FRAME * self.cache.frame_counts.sum():
             raise TsslError(
                 f"the frames of {self.cache.path} are too sparse for such windows; raise --window"
             )
         self.exact = self.exact or self.rows <= store.MAX_EXACT
-        self.key = fingerprint([self.cache.fingerprint([]), _head_key(self.head), self.window, self.exact])
+        settings = self.cache.fingerprint([])
+        self.key = fingerprint([settings, _head_key(self.head), self.window_seconds, self.exact])
 
     def serves(self, subindex: SubIndex) -> bool:
-        """Statistics and lists are fitted again when the collection has doubled or halved."""
+        """Return whether a subindex can be updated. It is refitted once its rows have doubled or halved."""
         fitted = subindex.fitted
         similar = fitted / 2 < self.rows < 2 * fitted and fitted >= MIN_VIDEOS_TO_STANDARDISE
         return subindex.key == self.key and (similar or (self.rows == fitted and self.current(subindex)))
 
     def _kept(self, subindex: SubIndex) -> np.ndarray:
-        stored, pairs = (
-            self.cache.catalogue.videos,
-            zip(subindex.videos, subindex.digests, strict=True),
-        )
-        return np.array(
-            [video in stored and stored[video].source.digest == digest for video, digest in pairs], bool
-        )
+        stored = self.cache.catalogue.videos
+        pairs = zip(subindex.videos, subindex.digests, strict=True)
+        kept = [video in stored and stored[video].source.digest == digest for video, digest in pairs]
+        return np.array(kept, bool)
 
     def current(self, subindex: SubIndex) -> bool:
         return len(subindex.videos) == len(self.cache) and bool(self._kept(subindex).all())
@@ -94,18 +92,15 @@ class SubIndexBuilder:
     def _components(self, videos: list[str]) -> Iterator[tuple[list[str], Components]]:
         def rows(group: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             for video, count in zip(group, self.counts[self.cache.positions(group)], strict=True):
-                yield from windows_of(*plain_view(self.cache, video), self.window, np.arange(count))
+                yield from windows_of(*plain_view(self.cache, video), self.window_seconds, np.arange(count))
 
         ends = np.cumsum(self.counts[self.cache.positions(videos)]) // (_VIDEOS_AT_ONCE * 16)
         cuts = np.union1d(np.flatnonzero(np.diff(ends)) + 1, range(0, len(videos), _VIDEOS_AT_ONCE)).tolist()
-        with Phase(
-            self.progress, "Indexing moments" if self.window else "Indexing", "videos", len(videos)
-        ) as phase:
+        label = "Indexing moments" if self.window_seconds else "Indexing"
+        with Phase(self.progress, label, "videos", len(videos)) as phase:
             for start, stop in pairwise([*map(int, cuts), len(videos)]):
-                yield (
-                    (group := videos[start:stop]),
-                    joined(list(row_components(rows(group), self.head, self.window))),
-                )
+                group = videos[start:stop]
+                yield group, row_components(rows(group), self.head, self.window_seconds)
                 phase.advance(len(group))
 
     def _add(self, subindex: SubIndex, videos: list[str], components: Components) -> None:
@@ -117,12 +112,13 @@ class SubIndexBuilder:
     def build(
         self, subindex: SubIndex | None = None, save: Callable[[SubIndex], object] = lambda _: None
     ) -> SubIndex:
-        """Take from `layer` what has left the cache, and add what is new. `save` is called now and then."""
+        """Remove the videos that have left the cache, and add the new ones. `save` is called now and then."""
         if subindex is not None and not (kept := self._kept(subindex)).all():
-            subindex.store.keep(np.repeat(kept, window_counts(np.array(subindex.durations), self.window)))
+            counts = window_counts(np.array(subindex.durations), self.window_seconds)
+            subindex.store.keep(np.repeat(kept, counts))
             for name in ("videos", "digests", "durations"):
                 setattr(subindex, name, list(compress(getattr(subindex, name), kept)))
-        # In a scattered order, so that the first rows are a fair sample.
+        # Videos are added in a scattered order, so that the first rows are a fair sample.
         wanted = sorted(set(self.cache.video_ids) - set(subindex.videos if subindex else ()), key=fingerprint)
         stream, sample = self._components(wanted), []
         if subindex is None:
@@ -131,9 +127,8 @@ class SubIndexBuilder:
                 if sum(len(components["static"]) for _, components in sample) >= store.TRAINING_ROWS:
                     break
             first = joined([components for _, components in sample])
-            subindex = SubIndex.fit(
-                first, feature_mixes(self.head, self.cache), self.key, self.window, self.rows, self.exact
-            )
+            mixes = feature_mixes(self.head, self.cache)
+            subindex = SubIndex.fit(first, mixes, self.key, self.window_seconds, self.rows, self.exact)
             self._add(subindex, [video for group, _ in sample for video in group], first)
             del sample, first
         timer = SaveTimer()
@@ -144,7 +139,7 @@ class SubIndexBuilder:
 
 
 def _write_model(out: Path, cache: FeatureCache, head: Head | None, rebuild: bool, progress: Progress) -> str:
-    """A folder with what a file query needs: the head, and the encoder unless the hub has it."""
+    """Store what a file query needs: the head, and the encoder unless the hub has it. Return the folder."""
     spec = cache.spec
     name = f"model-{fingerprint([cache.fingerprint([]), cache.trials, _head_key(head)])}"
     if (out / name).exists() and not rebuild:
@@ -209,9 +204,8 @@ def build_index(
 
     def update(kind: str, builder: SubIndexBuilder) -> str:
         subindex, name = None, ""
-        for name in filter(
-            None, [stored["building"].get(kind), None if rebuild else stored["layers"].get(kind)]
-        ):
+        finished = None if rebuild else stored["layers"].get(kind)
+        for name in filter(None, [stored["building"].get(kind), finished]):
             with suppress(TsslError):
                 if builder.serves(found := SubIndex.read(out / name, to_change=True)):
                     subindex = found
@@ -222,17 +216,12 @@ def build_index(
         return name if unchanged == subindex.tuned else save(kind, subindex)
 
     windows = {"videos": 0.0} | ({"moments": float(options["window"])} if options["window"] else {})
-    layers = {
+    folders = {
         kind: update(kind, SubIndexBuilder(cache, head, size, options["exact"], progress))
         for kind, size in windows.items()
     }
     sources = {video: revision.source.path for video, revision in cache.catalogue.videos.items()}
     write_json(out / SOURCES, sources, indent=None)
-    commit(
-        options=options,
-        layers=layers,
-        building={},
-        model=_write_model(out, cache, head, rebuild, progress),
-        **asdict(cache.spec),
-    )
+    model = _write_model(out, cache, head, rebuild, progress)
+    commit(options=options, layers=folders, building={}, model=model, **asdict(cache.spec))
     return VideoIndex(out, head, device, progress)

@@ -1,4 +1,4 @@
-"""`tssl retrieve`. An index holds all that a query needs, except weights that the hub has."""
+"""`tssl retrieve` queries an index, which holds all that a query needs except weights that the hub has."""
 
 from __future__ import annotations  # signatures name `Head`, which is too slow to import here
 
@@ -18,7 +18,7 @@ from tssl._core.artefact import PathLike, read_json, read_manifest
 from tssl._core.errors import SettingError, TsslError, check_range
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.spec import CacheSpec
-from tssl.features.readout import joined, load_head
+from tssl.features.readout import load_head
 from tssl.search.moments import Hit, QueryVectors, find_moments, query_windows
 from tssl.search.subindex import SubIndex, row_components
 from tssl.search.windows import HOPS, window_counts, windows_of
@@ -33,7 +33,7 @@ HEAD, ENCODER, SOURCES = "head", "encoder", "sources.json"
 
 @dataclass(frozen=True)
 class Query:
-    """An indexed id, or the path of a video or an image; and of a video, from and to which second."""
+    """A query is an indexed id or the path of a video or an image. A video may have a range in seconds."""
 
     source: PathLike
     start: float | None = None
@@ -53,7 +53,7 @@ class Query:
 
 
 class VideoIndex:
-    """Several threads may query it at once."""
+    """An open index answers queries, from several threads at once if need be."""
 
     def __init__(self, path: Path, head: Head | None, device: str, progress: Progress) -> None:
         self.path, self._head, self._device, self._progress = path, head, device, progress
@@ -73,7 +73,7 @@ class VideoIndex:
         device: str = "auto",
         progress: Progress = SILENT,
     ) -> VideoIndex:
-        """`head` is needed only for file queries with a head of your own model."""
+        """Open an index. `head` is needed only for file queries with a head of your own model."""
         return path if isinstance(path, VideoIndex) else cls(Path(path), head, device, progress)
 
     def _subindex(self, kind: str) -> SubIndex:
@@ -89,7 +89,7 @@ class VideoIndex:
         return len(self.videos.store)
 
     def __contains__(self, video_id: str) -> bool:
-        return video_id in self.videos.places
+        return video_id in self.videos.positions
 
     @cached_property
     def video_ids(self) -> list[str]:
@@ -99,29 +99,29 @@ class VideoIndex:
     def _sources(self) -> dict[str, str]:
         return read_json(self.path / SOURCES)
 
-    def _place(self, video_id: str) -> int:
+    def _position(self, video_id: str) -> int:
         if video_id not in self:
             close = difflib.get_close_matches(video_id, self.video_ids[:5000], n=1, cutoff=0)[0]
             raise TsslError(f"{video_id} is neither a file nor an id in {self.path}; ids look like {close!r}")
-        return self.videos.places[video_id]
+        return self.videos.positions[video_id]
 
     def duration(self, video_id: str) -> float:
-        return self.videos.durations[self._place(video_id)]
+        return self.videos.durations[self._position(video_id)]
 
     def source(self, video_id: str) -> Path:
-        """Where the video was last seen."""
-        self._place(video_id)
+        """Return the path at which the video was last seen."""
+        self._position(video_id)
         return Path(self._sources.get(video_id, video_id))
 
     def _fused(self, stored: np.ndarray) -> np.ndarray:
         return stored * np.sqrt(self.videos.scales(None))
 
     def vector(self, video_id: str) -> np.ndarray:
-        """The fused feature of an indexed video."""
-        return self._fused(self.videos.store.vectors(np.array(self._place(video_id))))
+        """Return the fused feature of an indexed video."""
+        return self._fused(self.videos.store.vectors(np.array(self._position(video_id))))
 
     def embed(self, video: PathLike) -> np.ndarray:
-        """The fused feature of any video file or folder of frames, made as the stored ones were."""
+        """Return the fused feature of any video file or folder of frames, made as the stored ones were."""
         return self._fused(self._of_file(Query(video), self.videos).vectors[0])
 
     @cached_property
@@ -147,29 +147,23 @@ class VideoIndex:
             tokens, seconds = self._embedder.tokens(Path(query.source), query.span)
             length = float(np.ptp(seconds)) * len(seconds) / max(1, len(seconds) - 1)
             offsets = query_windows(int(window_counts(np.array(length), window)))
-            components = joined(
-                list(row_components(windows_of(tokens, seconds, window, offsets), self._head, window))
-            )
+            components = row_components(windows_of(tokens, seconds, window, offsets), self._head, window)
         return QueryVectors(subindex.fusion.weighted(components), offsets, length)
 
     def _of_id(self, video: str, query: Query, subindex: SubIndex) -> QueryVectors:
-        """A range is rounded to the windows that are stored."""
+        """Return the stored vectors of an indexed video. A time range is rounded to the stored windows."""
         duration, window, (start, end) = self.duration(video), subindex.window, query.span
         if start and start >= duration:
             raise TsslError(f"{video} ends at {duration:.1f} s, before {start:g} s; choose an earlier start")
         if query.ranged and not window:
             raise SettingError("a time range of an indexed video is matched with moments; ask for those")
-        place, end = subindex.places[video], min(end, duration)
-        first, last = subindex.starts[place], subindex.starts[place + 1] - 1
+        position, end = subindex.positions[video], min(end, duration)
+        first, last = subindex.starts[position], subindex.starts[position + 1] - 1
         if window:  # a range shorter than a window gets the window around it
             first += max(0, round(min(start, (start + end - window) / 2) * HOPS / window))
         offsets = query_windows(int(window_counts(np.array(end - start), window)))
-        return QueryVectors(
-            subindex.store.vectors(np.minimum(first + offsets, last)),
-            offsets,
-            end - start,
-            (video, start, end),
-        )
+        vectors = subindex.store.vectors(np.minimum(first + offsets, last))
+        return QueryVectors(vectors, offsets, end - start, (video, start, end))
 
     def retrieve_many(
         self,
@@ -179,10 +173,11 @@ class VideoIndex:
         moments: bool | None = None,
         motion: float | None = None,
     ) -> list[list[Hit]]:
-        """For each query the nearest videos or moments, best first; an indexed query is not its own result.
+        """Return each query's nearest videos or moments, best first. An indexed query never finds itself.
 
-        Time ranges and images find moments unless `moments` is False. `motion` is its share of the score,
-        from 0 (appearance alone) to 1; None is the fused feature's. A still is matched by appearance.
+        Time ranges and images find moments unless `moments` is False. `motion` is motion's share of the
+        score, from 0 (appearance alone) to 1, and None keeps the fused feature's share. A still image is
+        matched by appearance.
         """
         check_range("k", k, 1)
         check_range("motion", motion or 0, 0, 1)
@@ -201,16 +196,12 @@ class VideoIndex:
             else:
                 whole.setdefault(share, []).append((number, embedded))
         for share, waiting in whole.items():
-            found = self.videos.search(
-                np.concatenate([embedded.vectors for _, embedded in waiting]), k + 1, share
-            )
+            vectors = np.concatenate([embedded.vectors for _, embedded in waiting])
+            found, ids = self.videos.search(vectors, k + 1, share), self.videos.videos
             for (number, embedded), scores, rows in zip(waiting, *found, strict=True):
-                hits = (
-                    Hit(self.videos.videos[r], float(s)) for s, r in zip(scores, rows, strict=True) if r >= 0
-                )
-                results[number] = [
-                    hit for hit in hits if not (embedded.own and hit.video == embedded.own[0])
-                ][:k]
+                own = embedded.own[0] if embedded.own else None
+                hits = (Hit(ids[r], float(s)) for s, r in zip(scores, rows, strict=True) if r >= 0)
+                results[number] = [hit for hit in hits if hit.video != own][:k]
         return results
 
     def retrieve(

@@ -1,4 +1,4 @@
-"""From the windows that match a query to stretches of video that do not overlap."""
+"""These functions turn the windows that match a query into stretches of video that do not overlap."""
 
 import math
 from bisect import bisect
@@ -24,7 +24,7 @@ class Hit:
 
 @dataclass(frozen=True)
 class QueryVectors:
-    """A query as vectors. For moments there are several, each `offsets` hops after the first."""
+    """These vectors stand for a query. For moments there are several, each `offsets` hops after the first."""
 
     vectors: np.ndarray
     offsets: np.ndarray
@@ -33,21 +33,20 @@ class QueryVectors:
 
 
 def query_windows(count: int) -> np.ndarray:
-    """Of a query's windows, those to match: about end to end, and not the last, which may be cut short."""
+    """Choose query windows that lie about end to end. The last is left out, since it may be cut short."""
     last = max(0, count - 2)
     return np.unique(np.linspace(0, last, min(MAX_QUERY_WINDOWS, 1 + round(last / HOPS))).round()).astype(int)
 
 
 def _placements(subindex: SubIndex, query: QueryVectors, depth: int, motion: float | None) -> list[Hit]:
-    """Each window that is found says where the whole query would lie. Those places are scored, best first."""
+    """Score the whole query at each position that a matching window implies. Return the best first."""
     scores, rows = subindex.search(query.vectors, depth, motion)
     found, starts = rows >= 0, subindex.starts
     videos = np.searchsorted(starts, rows, side="right") - 1
     latest = np.maximum(starts[videos], starts[videos + 1] - 1 - query.offsets[-1])
-    firsts, places = np.unique(
-        np.clip(rows - query.offsets[:, None], starts[videos], latest)[found], return_index=True
-    )
-    videos, scores = videos[found][places], scores[found][places]
+    implied = np.clip(rows - query.offsets[:, None], starts[videos], latest)
+    firsts, indices = np.unique(implied[found], return_index=True)
+    videos, scores = videos[found][indices], scores[found][indices]
     if len(query.offsets) > 1:
         kept = np.argsort(-scores)[: 2 * depth]
         firsts, videos, scores = firsts[kept], videos[kept], np.zeros(len(kept))
@@ -55,32 +54,27 @@ def _placements(subindex: SubIndex, query: QueryVectors, depth: int, motion: flo
             scores += subindex.store.vectors(np.minimum(firsts + offset, starts[videos + 1] - 1)) @ vector
         scores /= len(query.offsets)
     hits = []
-    for place in np.argsort(-scores, kind="stable"):
-        start, duration = (
-            float(firsts[place] - starts[videos[place]]) * subindex.window / HOPS,
-            subindex.durations[videos[place]],
-        )
-        end = min(duration, start + max(subindex.window, query.seconds))
-        hits.append(Hit(subindex.videos[videos[place]], float(scores[place]), round(start, 3), round(end, 3)))
+    for index in np.argsort(-scores, kind="stable"):
+        video = videos[index]
+        start = float(firsts[index] - starts[video]) * subindex.window / HOPS
+        end = min(subindex.durations[video], start + max(subindex.window, query.seconds))
+        hits.append(Hit(subindex.videos[video], float(scores[index]), round(start, 3), round(end, 3)))
     return hits
 
 
 def _merged(candidates: list[Hit], query: QueryVectors) -> list[Hit]:
-    """Of hits that overlap, the best stands for all. A still's hit grows to the length of its scene."""
-    # For each video (start, end, score), apart from each other and in order.
+    """Keep the best of the hits that overlap. A still image's hit grows to the length of its scene."""
+    # Each video has a sorted list of (start, end, score) spans that do not overlap.
     taken = {query.own[0]: [(query.own[1], query.own[2], math.inf)]} if query.own else {}
     for hit in candidates:
         start, end, spans = hit.start or 0.0, hit.end or 0.0, taken.setdefault(hit.video, [])
         slack = min(1e-3, end - start - 1e-3)  # spans that touch do not overlap, unless they have no length
-        met = slice(
-            bisect(spans, start + slack, key=itemgetter(1)), bisect(spans, end - slack, key=itemgetter(0))
-        )
-        if not spans[met]:
-            spans.insert(met.start, (start, end, hit.score))
-        elif not query.seconds and hit.score >= _NEARLY_AS_GOOD * (
-            best := max(span[2] for span in spans[met])
-        ):
-            spans[met] = [(min(start, spans[met][0][0]), max(end, spans[met][-1][1]), best)]
+        first = bisect(spans, start + slack, key=itemgetter(1))
+        stop = bisect(spans, end - slack, key=itemgetter(0))
+        if not (met := spans[first:stop]):
+            spans.insert(first, (start, end, hit.score))
+        elif not query.seconds and hit.score >= _NEARLY_AS_GOOD * (best := max(span[2] for span in met)):
+            spans[first:stop] = [(min(start, met[0][0]), max(end, met[-1][1]), best)]
     hits = (
         Hit(video, score, *times)
         for video, spans in taken.items()
@@ -92,8 +86,8 @@ def _merged(candidates: list[Hit], query: QueryVectors) -> list[Hit]:
 
 def find_moments(subindex: SubIndex, query: QueryVectors, k: int, motion: float | None) -> list[Hit]:
     depth = 2 * HOPS * (k + 1)
-    while len(hits := _merged(_placements(subindex, query, depth, motion), query)) < k and depth < len(
-        subindex.store
-    ):
+    while True:
+        hits = _merged(_placements(subindex, query, depth, motion), query)
+        if len(hits) >= k or depth >= len(subindex.store):
+            return hits[:k]
         depth *= 4
-    return hits[:k]

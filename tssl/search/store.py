@@ -1,4 +1,4 @@
-"""Vectors in FAISS, numbered in order: searched exactly, or by an inverted file that is tuned to a recall."""
+"""FAISS holds vectors in numbered rows. It searches exactly, or by an inverted file tuned to a recall."""
 
 import math
 import threading
@@ -16,7 +16,7 @@ _TUNING_K, _BLOCK = 10, 16_384
 
 
 class VectorStore:
-    """Inner products. The index moves to the GPUs once there is work enough for them."""
+    """A store searches by inner product. It moves to the GPUs once there is enough work for them."""
 
     def __init__(self, index: Any) -> None:
         self.index = index
@@ -32,7 +32,7 @@ class VectorStore:
 
     @classmethod
     def trained(cls, sample: np.ndarray, expected: int) -> VectorStore:
-        """An empty inverted file with a byte for each number, for about `expected` vectors like these."""
+        """Return an empty 8-bit inverted file for about `expected` vectors like those of `sample`."""
         lists = max(1, min(round(math.sqrt(expected)), len(sample) // 39))  # FAISS wants 39 rows a list
         index: Any = faiss.index_factory(sample.shape[1], f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
         index.train(sample)
@@ -44,14 +44,14 @@ class VectorStore:
 
     @property
     def lists(self) -> int:
-        """0 for an exact store."""
+        """Return the number of inverted lists, which is 0 for an exact store."""
         return getattr(self.index, "nlist", 0)
 
     def add(self, vectors: np.ndarray) -> None:
         self.index.add(np.ascontiguousarray(vectors, np.float32))
 
     def keep(self, kept: np.ndarray) -> None:
-        """Remove the rows that are False. The others close up."""
+        """Remove the rows where `kept` is False, and renumber the others without gaps."""
         if self.lists:
             self.index.make_direct_map(False)
         self.index.remove_ids(np.flatnonzero(~kept))
@@ -66,24 +66,24 @@ class VectorStore:
     def vectors(self, rows: np.ndarray) -> np.ndarray:
         return self.index.reconstruct_batch(np.ravel(rows)).reshape(*np.shape(rows), self.index.d)
 
-    def search(self, queries: np.ndarray, k: int, probes: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """(scores, rows), each [query, min(k, size)], best first. Rows that are not found are -1."""
+    def search(self, queries: np.ndarray, k: int, nprobe: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Return scores and rows, each [query, min(k, size)], best first. A row that is not found is -1."""
         queries, k = np.ascontiguousarray(queries, np.float32), min(k, len(self))
-        probes = min(self.lists, max(probes, math.ceil(4 * k * self.lists / len(self))))
+        nprobe = min(self.lists, max(nprobe, math.ceil(4 * k * self.lists / len(self))))
         self._pairs += len(queries) * len(self)
-        if self._pairs >= _MIN_GPU_PAIRS and max(k, probes) <= _MAX_GPU_K and faiss.get_num_gpus():
+        if self._pairs >= _MIN_GPU_PAIRS and max(k, nprobe) <= _MAX_GPU_K and faiss.get_num_gpus():
             with self._gpu_lock:
                 if self._on_gpu is None:
                     self._on_gpu = faiss.index_cpu_to_all_gpus(self.index)
-                if probes:
-                    faiss.GpuParameterSpace().set_index_parameter(self._on_gpu, "nprobe", probes)
+                if nprobe:
+                    faiss.GpuParameterSpace().set_index_parameter(self._on_gpu, "nprobe", nprobe)
                 return self._on_gpu.search(queries, k)
         options = faiss.SearchParametersIVF()
-        options.nprobe = probes
-        return self.index.search(queries, k, params=options if probes else None)
+        options.nprobe = nprobe
+        return self.index.search(queries, k, params=options if nprobe else None)
 
-    def tuned_probes(self, queries: np.ndarray, own: np.ndarray, recall: float) -> list[int]:
-        """For each set of [set, query, dim], how many lists to search. `own` are the queries' own rows.
+    def tuned_nprobes(self, queries: np.ndarray, own: np.ndarray, recall: float) -> list[int]:
+        """Return how many lists to search for each set of [set, query, dim]. `own` are the queries' rows.
 
         A true neighbour is found once its list is among those searched. The aim lies halfway from `recall`
         to 1, which leaves room for quantisation and for other queries.

@@ -1,9 +1,9 @@
-"""One searchable set of vectors: a row for each video, or for each of its windows."""
+"""A subindex is one searchable set of vectors, with a row for each video or for each window of a video."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ import safetensors.numpy
 from tssl._core.artefact import file_crc, read_json, write_json
 from tssl._core.errors import TsslError
 from tssl.features.fusion import Fusion, Mix
-from tssl.features.readout import READOUT_CLIPS, Components, token_components
+from tssl.features.readout import READOUT_CLIPS, Components, joined, token_components
 from tssl.search.store import VectorStore
 from tssl.search.windows import window_counts
 
@@ -27,26 +27,25 @@ _CHECKED_BYTES = 2**28  # a larger file is checked by `tssl index`, and not at e
 
 
 def row_components(
-    rows: Iterable[tuple[np.ndarray, np.ndarray]], head: Head | None, window: float
-) -> Iterator[Components]:
-    rows = iter(rows)
-    while some := list(islice(rows, _ROWS_AT_ONCE if window else _ROWS_AT_ONCE // 4)):
-        yield token_components(some, head, _WINDOW_CLIPS if window else READOUT_CLIPS)
+    rows: Iterable[tuple[np.ndarray, np.ndarray]], head: Head | None, window_seconds: float
+) -> Components:
+    size, clips = (_ROWS_AT_ONCE, _WINDOW_CLIPS) if window_seconds else (_ROWS_AT_ONCE // 4, READOUT_CLIPS)
+    return joined([token_components(group, head, clips) for group in batched(rows, size, strict=False)])
 
 
 @dataclass(kw_only=True)
 class Contents:
-    """What a layer holds, in the order of its rows."""
+    """This is the stored table of a subindex. Its videos are listed in the order of their rows."""
 
     key: str  # a fingerprint of all that decides a vector, apart from the video
     window: float  # seconds; 0 for whole videos
-    weights: dict[str, float]  # of the blocks, as stored
+    weights: dict[str, float]  # of the components, as stored
     motion: float  # motion's share of a fused score
     fitted: int  # the rows that the statistics and the lists were made for
     videos: list[str] = field(default_factory=list)
     digests: list[str] = field(default_factory=list)
     durations: list[float] = field(default_factory=list)
-    probes: list[int] = field(default_factory=lambda: [0, 0])  # for the fused weight, and for any other
+    probes: list[int] = field(default_factory=lambda: [0, 0])  # nprobe at the fused weight, and at any other
     tuned: list[float] = field(default_factory=lambda: [0, 0])  # the rows and the recall behind those
     crc32: list[int] = field(default_factory=list)
 
@@ -60,7 +59,7 @@ class SubIndex(Contents):
     def fit(
         cls, sample: Components, mixes: dict[str, Mix], key: str, window: float, rows: int, exact: bool
     ) -> SubIndex:
-        """An empty layer. Appearance and motion both get some weight, so a query can ask for either."""
+        """Return an empty subindex. Appearance and motion both get weight, so a query can ask for either."""
         fused = Fusion.fit(sample, mixes["fused"]).weights
         motion = 1 - fused["static"] / sum(fused.values())
         stored, shares = min(0.8, max(0.2, motion)), mixes.get("temporal", Mix({"drift": 1.0})).weights
@@ -72,7 +71,7 @@ class SubIndex(Contents):
 
     @classmethod
     def read(cls, folder: Path, to_change: bool = False) -> SubIndex:
-        """Unless it is to change, the vectors are mapped, so that one query does not first copy them all."""
+        """Read a subindex. Unless it is to change, its vectors are mapped, so a query need not copy them."""
         try:
             contents, files = read_json(folder / _TABLE), [folder / _VECTORS, folder / _STATISTICS]
             checks = to_change or files[0].stat().st_size < _CHECKED_BYTES
@@ -88,21 +87,20 @@ class SubIndex(Contents):
             faiss.write_index(self.store.index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
         (folder / _STATISTICS).write_bytes(safetensors.numpy.save(self.fusion.statistics))
         self.crc32 = [file_crc(folder / name) for name in (_VECTORS, _STATISTICS)]
-        write_json(
-            folder / _TABLE, {each.name: getattr(self, each.name) for each in fields(Contents)}, indent=None
-        )
+        table = {each.name: getattr(self, each.name) for each in fields(Contents)}
+        write_json(folder / _TABLE, table, indent=None)
 
     @cached_property
-    def places(self) -> dict[str, int]:
-        return {video: place for place, video in enumerate(self.videos)}
+    def positions(self) -> dict[str, int]:
+        return {video: position for position, video in enumerate(self.videos)}
 
     @cached_property
     def starts(self) -> np.ndarray:
-        """[video + 1]: each video's first row, then the number of rows."""
+        """Return each video's first row, followed by the number of rows."""
         return np.cumsum([0, *window_counts(np.array(self.durations), self.window)])
 
     def scales(self, motion: float | None) -> np.ndarray:
-        """What a query is multiplied by, for a score with this share of motion."""
+        """Return the factors by which a query is multiplied to give motion this share of the score."""
         motion, static = self.motion if motion is None else motion, self.weights["static"]
         scales = np.full(self.store.index.d, motion / (1 - static), np.float32)
         scales[: self.fusion.statistics["static"].shape[1]] = (1 - motion) / static
@@ -112,12 +110,10 @@ class SubIndex(Contents):
         return self.store.search(vectors * self.scales(motion), k, self.probes[motion is not None])
 
     def tune(self, recall: float) -> None:
-        """Unless the layer is exact, or has hardly changed since it was tuned."""
+        """Tune nprobe to a recall, unless the subindex is exact or has hardly changed since it was tuned."""
         rows, (before, reached) = len(self.store), self.tuned
         if self.store.lists and rows > 1 and (recall != reached or abs(rows - before) > 0.1 * before):
             own = np.random.default_rng(0).permutation(rows)[:_TUNING_QUERIES]
-            queries = np.stack([self.scales(motion) for motion in (None, 0, 1)])[
-                :, None
-            ] * self.store.vectors(own)
-            probes = self.store.tuned_probes(queries, own, recall)
-            self.probes, self.tuned = [probes[0], max(probes)], [rows, recall]
+            scales = np.stack([self.scales(motion) for motion in (None, 0, 1)])
+            nprobes = self.store.tuned_nprobes(scales[:, None] * self.store.vectors(own), own, recall)
+            self.probes, self.tuned = [nprobes[0], max(nprobes)], [rows, recall]

@@ -1,1 +1,1 @@
-"""`tssl serve`: a page and a JSON API over an index."""
+"""`tssl serve` offers a page and a JSON API over an index."""

@@ -1,4 +1,4 @@
-"""The routes. The server is for the one user of this machine: loopback alone, and no other site's pages."""
+"""The server is for the one user of this machine. It listens on loopback and refuses other sites' pages."""
 
 import json
 import socket
@@ -23,6 +23,7 @@ from tssl._core.artefact import PathLike, fingerprint, write_file
 from tssl._core.errors import TsslError, VideoError
 from tssl._core.hardware import core_count
 from tssl._core.progress import SILENT, Progress
+from tssl._core.settings import given
 from tssl.search.index import VideoIndex
 from tssl.search.moments import Hit
 from tssl.video import previews
@@ -54,8 +55,11 @@ def _options(
     return {"k": k, "motion": motion, "moments": moments, "start": start, "end": end}
 
 
+Options = Annotated[dict, Depends(_options)]
+
+
 def create_app(index: PathLike | VideoIndex, videos: PathLike | None = None) -> FastAPI:
-    """`videos` is the collection's folder, if it has moved since it was indexed."""
+    """Return the app for an index. `videos` is the collection's folder, if it has moved since indexing."""
     opened = VideoIndex.open(index)
     scratch, decoding = tempfile.TemporaryDirectory(prefix="tssl-"), threading.Semaphore(core_count())
     made: deque[Path] = deque()
@@ -64,9 +68,8 @@ def create_app(index: PathLike | VideoIndex, videos: PathLike | None = None) -> 
     @app.middleware("http")
     async def own_pages_only(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
         own = f"http://{request.headers['host']}"
-        foreign = (
-            request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and request.url.path != "/"
-        )
+        site = request.headers.get("sec-fetch-site")
+        foreign = site in ("cross-site", "same-site") and request.url.path != "/"
         if foreign or request.headers.get("origin", own) != own:
             return _json({"detail": "requests from other sites are refused"}, 403)
         response = await answer(request)
@@ -83,16 +86,11 @@ def create_app(index: PathLike | VideoIndex, videos: PathLike | None = None) -> 
         return video
 
     def described(video: str) -> dict[str, Any]:
-        return {
-            "video": video,
-            "key": quote(video, "", errors="surrogateescape"),
-            "duration": opened.duration(video),
-        }
+        key = quote(video, "", errors="surrogateescape")
+        return {"video": video, "key": key, "duration": opened.duration(video)}
 
     def listed(hits: list[Hit]) -> Response:
-        return _json(
-            [described(hit.video) | {k: v for k, v in asdict(hit).items() if v is not None} for hit in hits]
-        )
+        return _json([described(hit.video) | given(asdict(hit)) for hit in hits])
 
     def decoded(function: Callable[..., bytes], video: str, *arguments: Any) -> Path:
         path = opened.source(video) if videos is None else Path(videos, video)
@@ -115,24 +113,18 @@ def create_app(index: PathLike | VideoIndex, videos: PathLike | None = None) -> 
         offset: Annotated[int, Query(ge=0)] = 0,
         limit: Annotated[int, Query(ge=1, le=MAX_K)] = 48,
     ) -> Response:
-        wanted = text.casefold()
-        found = (
-            [video for video in opened.video_ids if wanted in video.casefold()] if text else opened.video_ids
-        )
+        wanted, ids = text.casefold(), opened.video_ids
+        found = [video for video in ids if wanted in video.casefold()] if text else ids
         about = {"total": len(found), "motion": opened.videos.motion, "window": opened.window}
         return _json(about | {"videos": list(map(described, found[offset : offset + limit]))})
 
     @app.get("/api/search")
-    def by_id(
-        video: Annotated[str, Depends(indexed)], options: Annotated[dict, Depends(_options)]
-    ) -> Response:
+    def by_id(video: Annotated[str, Depends(indexed)], options: Options) -> Response:
         return listed(opened.retrieve(video, **options))
 
     @app.post("/api/search")
-    async def by_upload(
-        request: Request, options: Annotated[dict, Depends(_options)], name: str = ""
-    ) -> Response:
-        """The body is the file itself. `name` tells an image from a video."""
+    async def by_upload(request: Request, options: Options, name: str = "") -> Response:
+        """Search by the file in the request's body. The suffix of `name` tells an image from a video."""
         suffix = Path(name).suffix.lower() if Path(name).suffix.lower() in IMAGE_SUFFIXES else ""
         too_large = HTTPException(
             413, f"the file is over {MAX_UPLOAD_BYTES // 2**20} MB; cut it, or use `tssl retrieve`"
@@ -151,10 +143,8 @@ def create_app(index: PathLike | VideoIndex, videos: PathLike | None = None) -> 
             try:
                 return listed(await run_in_threadpool(opened.retrieve, file.name, **options))
             except VideoError as error:
-                return _json(
-                    {"detail": f"{name or 'the upload'}: {error.cause.replace(Path(file.name).name, name)}"},
-                    400,
-                )
+                cause = error.cause.replace(Path(file.name).name, name)
+                return _json({"detail": f"{name or 'the upload'}: {cause}"}, 400)
 
     @app.get("/api/poster")
     def poster(video: Annotated[str, Depends(indexed)], start: Seconds = None) -> Response:
@@ -185,7 +175,7 @@ def serve(
     """Serve on 127.0.0.1 until Ctrl-C. Port 0 takes any that is free."""
     opened = VideoIndex.open(index, device=device)
     if opened.window:
-        _ = opened.moments  # now, before a later `tssl index` replaces its folder
+        _ = opened.moments  # load them now, before a later `tssl index` replaces its folder
     app = create_app(opened, videos)
     try:
         listening = socket.create_server(("127.0.0.1", port))
@@ -193,7 +183,6 @@ def serve(
         raise TsslError(f"port {port} cannot be used ({error}); choose another with --port") from None
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else each answer waits 40 ms for an ACK
     with listening, suppress(KeyboardInterrupt):
-        progress.note(
-            f"Serving {len(opened):,} videos at http://127.0.0.1:{listening.getsockname()[1]} until Ctrl-C."
-        )
+        port = listening.getsockname()[1]
+        progress.note(f"Serving {len(opened):,} videos at http://127.0.0.1:{port} until Ctrl-C.")
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listening])
