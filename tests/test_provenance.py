@@ -29,9 +29,12 @@ def test_run_never_scores_with_an_encoder_that_trained_on_the_test_videos(tmp_pa
     assert f"The encoder trained on {scores['queries_seen_by_encoder']} query videos" in notes.text
     with pytest.raises(TsslError, match=r"trained on \d videos that .*dataset.csv holds out.*--overwrite"):
         run(dataset=table, seed=7)
+    with pytest.raises(TsslError, match=r"holds out.*add --pretrain-frames --overwrite"):
+        tssl.run(clips / "videos", tmp_path, dataset=table, steps=2, seed=7, **SMALL_HEAD)
     assert len(tssl.VideoIndex.open(tmp_path / "index")) == 18
     assert run(dataset=table, overwrite=True).scores["queries_seen_by_encoder"] == 0
     assert run(dataset=table).extraction.extracted == []
+    assert tssl.run(clips / "videos", tmp_path, dataset=table, steps=2, **SMALL_HEAD).scores
 
 
 def test_every_descendant_knows_the_videos_of_its_ancestors(tmp_path, clips, encoder):
@@ -60,12 +63,8 @@ def test_every_descendant_knows_the_videos_of_its_ancestors(tmp_path, clips, enc
 def test_a_classifier_and_an_index_know_the_videos_of_their_head(tmp_path, clips, finished):
     table = clips / "dataset.csv"
     head = tssl.pretrain_temporal(finished / "cache", tmp_path / "head", steps=1, holdout=0, **SMALL_HEAD)
-    assert (
-        tssl.finetune(clips / "videos", table, tmp_path / "tuned", head=head, **QUICK).scores[
-            "queries_seen_by_encoder"
-        ]
-        == 6
-    )
+    tuned = tssl.finetune(clips / "videos", table, tmp_path / "tuned", head=head, **QUICK)
+    assert tuned.scores["queries_seen_by_encoder"] == 6
     tssl.build_index(finished / "cache", tmp_path / "index", head)
     (copy,) = tmp_path.glob("index/model-*/head")
     assert tssl.evaluate(finished / "cache", table, copy)["queries_seen_by_head"] == 6

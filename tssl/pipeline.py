@@ -9,8 +9,10 @@ from tssl._core.artefact import PathLike, differences, discard, existing_manifes
 from tssl._core.errors import SettingError, TsslError
 from tssl._core.launch import check_alone
 from tssl._core.progress import SILENT
-from tssl._core.settings import named_options
-from tssl.cache.spec import ExtractOptions
+from tssl._core.settings import given, named_options
+from tssl.cache.reader import read_spec
+from tssl.cache.records import SETTINGS
+from tssl.cache.spec import ExtractOptions, ExtractSettings
 from tssl.datasets.table import match_rows, train_rows
 from tssl.encoders.files import METADATA, trained_on, video_model
 from tssl.evaluation.protocol import make_protocol
@@ -48,10 +50,19 @@ class Run:
     encoder: "TrainedEncoder | None"  # if stage one ran  # noqa: UP037
 
 
+def _leak(folder: Path, weights: str, sources: list[Source], dataset: PathLike | None) -> str | None:
+    """Say how many of the table's held-out videos the encoder in `folder` trained on, if there are any."""
+    learned = set(trained_on(str(folder.absolute()), weights))
+    seen = {video for video, known in read_json(folder / METADATA).items() if known["digest"] in learned}
+    rows = [] if dataset is None else match_rows(dataset, [source.id for source in sources], SILENT)
+    count = sum(row.split in ("val", "test") and row.video in seen for row in rows)
+    return f"{folder} trained on {count:,} videos that {dataset} holds out" if count else None
+
+
 def _stage_one(
     sources: list[Source], out: Path, dataset: PathLike | None, options: dict[str, Any]
 ) -> TrainedEncoder:
-    """The cache depends on a finished encoder, which therefore stays unless it has seen held-out videos."""
+    """Train the encoder. The cache depends on it, so a finished one stays unless it saw held-out videos."""
     from tssl.train.frames import TrainedEncoder, train_encoder
     from tssl.train.start import Start
 
@@ -62,21 +73,14 @@ def _stage_one(
         raise TsslError(f"{out} was made without --pretrain-frames; choose a new folder")
     if stored and stored["weights"]:
         start = Start.load(options, folder).spec.token_space()
-        if found := differences(
-            stored | stored["asked"], {"start": start, "epochs": settings.epochs, "steps": settings.steps}
-        ):
+        wanted = {"start": start, "epochs": settings.epochs, "steps": settings.steps}
+        if found := differences(stored | stored["asked"], wanted):
             raise TsslError(f"{folder} was trained with {found}; keep its settings, or choose a new folder")
-        learned = set(trained_on(str(folder.absolute()), stored["weights"]))
-        seen = {video for video, known in read_json(folder / METADATA).items() if known["digest"] in learned}
-        rows = [] if dataset is None else match_rows(dataset, ids, SILENT)
-        if not (leaked := [row for row in rows if row.split in ("val", "test") and row.video in seen]):
+        if not (leak := _leak(folder, stored["weights"], sources, dataset)):
             options.get("progress", SILENT).note(f"{folder} is already trained.")
             return TrainedEncoder.of(folder, stored)
         if not options.get("overwrite"):
-            raise TsslError(
-                f"{folder} trained on {len(leaked):,} videos that {dataset} holds out; "
-                "choose a new folder, or train and extract again with --overwrite"
-            )
+            raise TsslError(f"{leak}; choose a new folder, or train and extract again with --overwrite")
         discard(*(out / name for name in (SCORES, REPORT, "index", "head", "cache", "encoder")))
     return train_encoder(sources, folder, train_rows(dataset, ids, SILENT), settings, options)
 
@@ -108,6 +112,12 @@ def run(
     if (stored := existing_manifest(out / "head", "head")) and stored["weights"]:
         training = {name: value for name, value in vars(asked).items() if name not in READOUT_FIELDS}
         TrainingRun(out / "head", "head", options).contradicts(stored, training | NO_CODE.names())
+    # An existing cache keeps its encoder, so one from an earlier stage one is reused without being named.
+    inherits = not (options.get("pretrain_frames") or options.get("encoder"))
+    if inherits and (out / "cache" / SETTINGS).exists() and (out / "encoder" / METADATA).exists():
+        spec, _ = read_spec(out / "cache")
+        if leak := _leak(out / "encoder", spec.encoder.weights, sources, dataset):
+            raise TsslError(f"{leak}; choose a new folder, or add --pretrain-frames --overwrite")
 
     everything: dict[str, Any] = {**options}
     how = {name: value for name, value in everything.items() if name in ("device", "progress")}
@@ -115,10 +125,11 @@ def run(
     tokens = {
         name: everything[name] for name in ExtractOptions.__optional_keys__ - {"seed"} if name in options
     }
+    ExtractSettings.of(given(tokens))  # refuse bad values before stage one
     encoder = _stage_one(sources, out, dataset, everything) if options.get("pretrain_frames") else None
     tokens["encoder"] = encoder or options.get("encoder")
     extraction = extract(sources, out / "cache", **how, **tokens)
-    discard(out / SCORES, out / REPORT)  # they must not outlive the head and the tokens that gave them
+    discard(out / SCORES, out / REPORT)  # results must not outlive their head and tokens
     cache, scores = extraction.cache.check_filled(), None
     rows = None if dataset is None else train_rows(dataset, cache.video_ids, SILENT)
     head = train_head(cache, out / "head", rows, NO_CODE, everything | {"follow_data": True})
