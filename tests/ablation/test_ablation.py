@@ -108,6 +108,22 @@ def test_own_models_and_losses_run_in_other_processes(ablate):
     assert result.scores["gru"]["ofl_ap"] != result.scores["narrow"]["ofl_ap"]
 
 
+def test_an_empty_list_of_tasks_reuses_the_default_head(ablate):
+    result = ablate(variants={"default": {}, "none": {"tasks": []}})
+    assert result.heads["none"] == result.heads["default"]
+
+
+def test_tokenizers_of_one_name_and_version_do_not_share_a_run():
+    variants = {"a": {"tokenizer": lambda frames: 0}, "b": {"tokenizer": lambda frames: 1}}
+    common = {"pretrain_masked": True, "code_version": "v1", "vocabulary": 2}
+    first, second = (
+        [variant.masked["code_version"] for variant in plan_variants(None, variants, None, common)]
+        for _ in range(2)
+    )
+    assert first == second
+    assert len(set(first)) == 2
+
+
 @pytest.mark.parametrize("study", STUDIES)
 def test_each_study_s_rows_differ(study):
     variants = plan_variants(study, None, None, {})

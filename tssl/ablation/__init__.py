@@ -1,1 +1,1 @@
-"""Grids of settings and seeds over one collection."""
+"""This package compares settings across seeds on one collection."""

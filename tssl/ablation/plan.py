@@ -1,5 +1,6 @@
-"""What an ablation compares: variants, from a study, a grid, a TOML file or all three."""
+"""A plan lists the variants that an ablation compares. They come from a study, a grid and a TOML file."""
 
+import math
 import tomllib
 import uuid
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ MAX_VARIANTS = 1000
 MAX_SEEDS = 100
 
 _TOKEN_FIELDS = ("encoder", "image_size", "views", "frame_step", "fps", "fit", "precision", "perturbation")
+_PLAN_KEYS = ("study", "seeds", "folds", "set", "grid", "variants")
 _RUN_OPTIONS = ("overwrite", "tensorboard", "device", "progress", "decoder", "augmentation")
 _OF_MASKED = MaskedOptions.__optional_keys__ - TemporalOptions.__optional_keys__ - set(_TOKEN_FIELDS)
 
@@ -58,7 +60,7 @@ class Variant:
     feature: str
     settings: TemporalSettings
     tokens: dict[str, Any]  # changes to the cache's ExtractSettings
-    views: dict[str, Any]  # and to its Augmentation
+    views: dict[str, Any]  # changes to the cache's Augmentation
     code: CustomCode = NO_CODE
     code_version: str | None = None
     stage_one: dict[str, Any] | None = None  # its options, if it first trains the encoder on the train rows
@@ -88,19 +90,22 @@ def _variant(name: str, options: dict[str, Any]) -> Variant:
 
     choices, code = _Choices.of(take(_Choices.names())), CustomCode(**take(("model", "loss", "tasks")))
     tokens, views = ExtractSettings.pick(take(_TOKEN_FIELDS)), Augmentation.pick(take(Augmentation.names()))
-    ExtractSettings(**tokens, augmentation=Augmentation(**views))  # refused now, and not after hours
+    ExtractSettings(**tokens, augmentation=Augmentation(**views))  # refuse bad values now, not hours later
+    if not any(code.names().values()):  # as with `tasks=[]`
+        code = NO_CODE
     version = str(options.pop("code_version", None) or uuid.uuid4().hex)  # without one, code counts as new
     if choices.pretrain_masked:
         if choices.feature in ("temporal", "fused") or code != NO_CODE or views or choices.pretrain_frames:
             raise SettingError(f"{name}: a video model takes no head, views or stage one; leave those out")
         options = {setting_name(key, MaskedOptions.__annotations__): value for key, value in options.items()}
         MaskedSettings.of(options)
-        options |= {"code_version": version} if callable(options.get("tokenizer")) else {}
+        if callable(options.get("tokenizer")):  # two variants' functions may have the same name
+            options["code_version"] = f"{version} of {name}"
         return Variant(name, choices.feature or "static", TemporalSettings(), tokens, views, masked=options)
     for setting in options.keys() & _OF_MASKED:
         raise SettingError(f"{name}: {setting} is a setting of masked pretraining; add pretrain_masked=true")
     if not code.trains(settings := TemporalSettings.of(options)):
-        settings = replace(settings, steps=0)  # every loss off is the untrained head
+        settings = replace(settings, steps=0)  # with every loss off, the head stays untrained
     stage_one = {"preset": options.get("preset", "default"), "steps": choices.encoder_steps}
     variant = Variant(name, choices.feature or "fused", settings, tokens, views, code, version)
     return replace(variant, stage_one=stage_one) if choices.pretrain_frames else variant
@@ -120,7 +125,7 @@ def plan_variants(
     grid: Mapping[str, Sequence[Any]] | None,
     common: Mapping[str, Any],
 ) -> list[Variant]:
-    """Every named variant (the study's, then your own) at every point of the grid, on top of `common`."""
+    """Return each named variant (the study's first) at each point of the grid, on top of `common`."""
     if study is not None:
         check_choice("study", study := str(study).lower(), tuple(STUDIES))
     rows = {**(STUDIES[study].variants if study else {}), **(variants or {})} or {"": {}}
@@ -128,9 +133,7 @@ def plan_variants(
         name: list(values) if isinstance(values, list | tuple | range) else [values]
         for name, values in named_settings(grid or {}, "grid").items()
     }
-    count = len(rows)
-    for values in axes.values():
-        count *= len(values)
+    count = len(rows) * math.prod(map(len, axes.values()))
     check_range("the number of variants", count, 1, MAX_VARIANTS)
     planned: dict[str, Variant] = {}
     for (row, changes), point in product(rows.items(), product(*axes.values())):
@@ -143,7 +146,7 @@ def plan_variants(
 
 
 def with_baselines(asked: list[Variant], common: Mapping[str, Any]) -> list[Variant]:
-    """Static and drift come first, unless they are asked for."""
+    """Put the static and drift baselines first, unless the variants include them already."""
     masked = {"pretrain_masked", *_OF_MASKED}
     common = {name: value for name, value in named_settings(common, "set").items() if name not in masked}
     baselines = plan_variants(None, {name: {"feature": name} for name in ("static", "drift")}, None, common)
@@ -152,7 +155,7 @@ def with_baselines(asked: list[Variant], common: Mapping[str, Any]) -> list[Vari
 
 
 def plan_seeds(seeds: Any) -> list[int]:
-    """A count, or the seeds themselves."""
+    """Return the seeds to run, given either their number or a list of them."""
     if isinstance(seeds, int):
         check_range("seeds", seeds, 1, MAX_SEEDS)
         return list(range(seeds))
@@ -163,14 +166,11 @@ def plan_seeds(seeds: Any) -> list[int]:
 
 
 def read_plan(path: Path) -> dict[str, Any]:
-    """A TOML file's `study`, `seeds`, `folds`, `[set]`, `[grid]` and `[variants.NAME]`, checked."""
+    """Read and check a TOML file's `study`, `seeds`, `folds`, `[set]`, `[grid]` and `[variants.NAME]`."""
     try:
         if not (stored := tomllib.loads(read_text(path))):
             raise SettingError("it is empty; give it a study, a [grid] or [variants.NAME]")
-        plan = {
-            setting_name(k, ("study", "seeds", "folds", "set", "grid", "variants")): v
-            for k, v in stored.items()
-        }
+        plan = {setting_name(key, _PLAN_KEYS): value for key, value in stored.items()}
         for table in ("set", "grid"):
             plan[table] = named_settings(plan.get(table, {}), table)
         if not isinstance(plan.setdefault("variants", {}), dict):

@@ -1,10 +1,11 @@
-"""An ablation's results: mean and spread across seeds, as tables and a plot."""
+"""An ablation reports each score's mean and standard deviation across seeds, as tables and a plot."""
 
 import csv
 import io
 import re
 from collections import defaultdict
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -36,12 +37,11 @@ class Ablation:
     @property
     def metrics(self) -> list[str]:
         found = dict.fromkeys(metric for row in self.scores.values() for metric in row)
-        return [metric for metric in _SHOWN if metric in found] + [
-            key for key in found if key not in HEADINGS
-        ]
+        custom = [metric for metric in found if metric not in HEADINGS]  # these come from users' tasks
+        return [metric for metric in _SHOWN if metric in found] + custom
 
     def cells(self) -> list[list[str]]:
-        """The table as text, header first."""
+        """Return the rows of the table as text, with the header first."""
         return [
             ["variant", *map(heading, self.metrics)],
             *([name, *(str(row.get(m, "")) for m in self.metrics)] for name, row in self.scores.items()),
@@ -58,16 +58,12 @@ class Ablation:
     _repr_markdown_ = markdown  # notebooks show the table
 
     def csv(self) -> str:
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(
-            ["variant", "seeds", *(f"{m}_{part}" for m in self.metrics for part in ("mean", "spread"))]
-        )
+        writer, columns = csv.writer(text := io.StringIO()), list(product(self.metrics, ("mean", "spread")))
+        writer.writerow(["variant", "seeds", *map("_".join, columns)])
         for name, row in self.scores.items():
-            values = [getattr(row.get(m), part, None) for m in self.metrics for part in ("mean", "spread")]
-            writer.writerow(
-                [inert(name), len(row["r1"].seeds), *("" if v is None else f"{v:.2f}" for v in values)]
-            )
+            values = (getattr(row.get(metric), statistic, None) for metric, statistic in columns)
+            cells = ("" if value is None else f"{value:.2f}" for value in values)
+            writer.writerow([inert(name), len(row["r1"].seeds), *cells])
         return text.getvalue()
 
     def png(self) -> bytes:
@@ -78,10 +74,12 @@ class Ablation:
         figure = Figure((width, 1.3 + 0.34 * len(names)), layout="constrained")
         panels = figure.subplots(1, len(metrics), sharey=True, squeeze=False)[0]
         for axes, metric in zip(panels, metrics, strict=True):
-            for place, row in enumerate(self.scores.values()):
+            for position, row in enumerate(self.scores.values()):
                 if score := row.get(metric):
-                    axes.plot(list(score.seeds.values()), [place] * len(score.seeds), "|", color="0.55", ms=9)
-                    axes.errorbar(score.mean, place, xerr=score.spread, fmt="o", color="C0", ms=5)
+                    axes.plot(
+                        list(score.seeds.values()), [position] * len(score.seeds), "|", color="0.55", ms=9
+                    )
+                    axes.errorbar(score.mean, position, xerr=score.spread, fmt="o", color="C0", ms=5)
             axes.set_xlabel(f"{heading(metric)} (%)")
             axes.grid(color="0.92")
             axes.spines[["top", "right"]].set_visible(False)
@@ -102,7 +100,10 @@ class Ablation:
 def summarise(
     title: str, notes: list[str], runs: dict[tuple[str, int, int], list[dict[str, Any]]]
 ) -> Ablation:
-    """From each (variant, seed, table)'s folds: pool the folds' queries, average tables, compare seeds."""
+    """Summarise the folds of each (variant, seed, table).
+
+    The folds' queries are pooled, the tables are averaged, and the seeds are compared.
+    """
     values: dict[str, dict[str, dict[int, list[float]]]] = {}
     heads: dict[str, list[str]] = defaultdict(list)
     for (name, seed, _), folds in runs.items():
@@ -118,5 +119,5 @@ def summarise(
 
     scores = {name: {metric: score(each) for metric, each in row.items()} for name, row in values.items()}
     seeds = sorted({seed for _, seed, _ in runs})
-    spread = "mean ± standard deviation across seeds" if len(seeds) > 1 else "seed"
-    return Ablation(title, [*notes, f"Percent; {spread} {', '.join(map(str, seeds))}."], scores, dict(heads))
+    what = "mean ± standard deviation across seeds" if len(seeds) > 1 else "seed"
+    return Ablation(title, [*notes, f"Percent; {what} {', '.join(map(str, seeds))}."], scores, dict(heads))

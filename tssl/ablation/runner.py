@@ -1,6 +1,6 @@
-"""`tssl ablate`: run every variant with every seed.
+"""`tssl ablate` runs every variant with every seed.
 
-Caches, heads and scores are stored under a fingerprint of what decides them. That is how runs share work,
+Caches, heads and scores are stored under a fingerprint of their inputs. That is how runs share work,
 within one ablation and across several in one folder, and how an interrupted one resumes.
 """
 
@@ -44,7 +44,7 @@ _SCORES, _HEADS = "scores", "heads"
 
 @dataclass(frozen=True)
 class _Fold:
-    """What one head is trained on and scored by: a table's split, or one fold of its groups."""
+    """One head trains on `train` and is scored by `protocol`: a table's split, or a fold of its groups."""
 
     train: list[Row]
     protocol: Protocol
@@ -67,38 +67,31 @@ def _folds(table: PathLike, cache: FeatureCache, folds: int | None, progress: Pr
         return [_Fold(train, make_protocol(rows, table))]
     if type(folds) is not int or folds < 2:
         raise SettingError(f"folds must be a whole number from 2; got {folds!r}")
-    whole = cross_validation(
-        make_protocol([replace(row, split="") for row in train], table).rows, folds, table
-    )
+    rows = make_protocol([replace(row, split="") for row in train], table).rows
+    whole = cross_validation(rows, folds, table)
     description = f"{whole.description}, a head for each"
-    return [
-        _Fold(list(compress(whole.rows, f[0])), Protocol(whole.rows, [f], description)) for f in whole.folds
-    ]
+    return [_Fold(list(compress(rows, fold[0])), Protocol(rows, [fold], description)) for fold in whole.folds]
 
 
 def _experiment(variant: Variant, seed: int, fold: _Fold, cache: FeatureCache, out: Path) -> _Experiment:
     settings, protocol, head = replace(variant.settings, seed=seed), fold.protocol, None
-    rows, queries = [vars(row) for row in protocol.rows], [asked.tolist() for _, asked in protocol.folds]
-    decides: list[Any] = [cache.fingerprint(protocol.video_ids), rows, queries, variant.feature]
+    rows, queries = [vars(row) for row in protocol.rows], [mask.tolist() for _, mask in protocol.folds]
+    inputs: list[Any] = [cache.fingerprint(protocol.video_ids), rows, queries, variant.feature]
     if variant.needs_head:
         ids, groups = [row.video for row in fold.train], [row.group for row in fold.train]
         settings = derive(settings, cache, ids)  # so that `auto` and its value share a head
         training = {key: value for key, value in asdict(settings).items() if key not in READOUT_FIELDS}
         # Variants may differ in nothing but their code, which only their names tell apart.
-        code = (
-            [None, None]
-            if variant.code == NO_CODE
-            else [variant.name, variant.code_version, variant.code.names()]
-        )
+        names = [variant.name, variant.code_version, variant.code.names()]
+        code = [None, None] if variant.code == NO_CODE else names
         head = out / _HEADS / fingerprint([cache.fingerprint(ids), groups, training, code])
-        decides += [head.name, asdict(settings)]
-    return _Experiment(
-        variant, settings, fold, cache.path, head, out / _SCORES / f"{fingerprint(decides)}.json"
-    )
+        inputs += [head.name, asdict(settings)]
+    result = out / _SCORES / f"{fingerprint(inputs)}.json"
+    return _Experiment(variant, settings, fold, cache.path, head, result)
 
 
 def _carry_out(runs: list[_Experiment], device: str) -> None:
-    """These runs share a head, so that no two processes train the same one."""
+    """Carry out runs that share a head, one by one, so that no two processes train the same head."""
     cache = FeatureCache.open(runs[0].cache)
     for run in runs:
         variant, protocol, head = run.variant, run.fold.protocol, None
@@ -179,9 +172,8 @@ def ablate(
                 runs[variant.name, seed, number].append(run := _experiment(variant, seed, fold, tokens, out))
                 notes += leak_sentences(count_leaks(tokens, fold.protocol, None, SILENT))
         if variant.settings.skips not in (None, skips := run.settings.skips):
-            notes.append(
-                f"{variant.name}: most videos are too short for its skips, so TSP used {list(skips or ())}."
-            )
+            used = list(skips or ())
+            notes.append(f"{variant.name}: most videos are too short for its skips, so TSP used {used}.")
     for table in tables:
         shared_groups(table[0].protocol.rows, progress)
     _carry_out_all([run for group in runs.values() for run in group], jobs, device, progress)
@@ -192,8 +184,7 @@ def ablate(
         key: [read_json(run.result) | {"head": run.head and run.head.name} for run in group]
         for key, group in runs.items()
     }
-    result = summarise(
-        STUDIES[study.lower()].title if study else "Ablation", list(dict.fromkeys(notes)), scores
-    )
+    title = STUDIES[study.lower()].title if study else "Ablation"
+    result = summarise(title, list(dict.fromkeys(notes)), scores)
     result.write(out)
     return result

@@ -1,4 +1,4 @@
-"""Named studies, in the form of the paper's tables. Each row changes the preset in use."""
+"""Most named studies follow a table of the paper. Each row changes the preset that is in use."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""These are the caches, and the trained encoders, that an ablation's variants need."""
+"""An ablation's variant may need a cache of its own, and an encoder that is trained for it."""
 
 import os
 from dataclasses import asdict, replace
@@ -18,6 +18,7 @@ _SAMPLING = ("encoder", "image_size", "frame_step", "fps")
 
 
 def _folder(caches: CacheVariants, options: dict[str, Any], train: list[Row]) -> Path:
+    """Return the folder of the encoder that is trained with these options on these rows."""
     plain = {
         k: os.fspath(v) if isinstance(v, os.PathLike) else code_name(v) if callable(v) else v
         for k, v in options.items()
@@ -51,12 +52,10 @@ def variant_cache(caches: CacheVariants, variant: Variant, train: list[Row], see
         options |= variant.masked | {"seed": seed}
         if "backbone" in options and "encoder" not in tokens:  # the cache's may be of the other kind
             options |= {"encoder": None, "image_size": None}
-        model = pretrain_masked(
-            caches.sources(), _folder(caches, options, train), dataset=train, **options | how
-        )
-        tokens = {k: v for k, v in tokens.items() if k not in _SAMPLING} | {
-            "encoder": str(model.video.absolute())
-        }
+        folder = _folder(caches, options, train)
+        model = pretrain_masked(caches.sources(), folder, dataset=train, **options | how)
+        tokens = {name: value for name, value in tokens.items() if name not in _SAMPLING}
+        tokens["encoder"] = str(model.video.absolute())
     if variant.stage_one is None and video_model(tokens.get("encoder", "")):  # it brings its own sampling
         options = {"fit": stored.fit, "decoder": stored.decoder} | tokens
         return caches.extract(variant.name, fingerprint(options), options)
