@@ -35,13 +35,13 @@ def probe(arguments: Namespace, scratch: Path) -> None:
     features = (centres[labels] + rng.standard_normal((len(labels), 768), np.float32)) @ mixing
     features /= features.std(0)
     train, test, truth = features[:100_000], features[100_000:], np.eye(400, dtype=bool)[labels[:100_000]]
-    strength, reference = 10 / 768, LogisticRegression(alpha=768 / 10, max_iter=1000)
+    inverse_regularisation, reference = 10 / 768, LogisticRegression(alpha=768 / 10, max_iter=1000)
     usual = seconds(lambda: reference.fit(train, labels[:100_000]))
     started = time.perf_counter()
-    fitted = LinearProbe(train, truth, False, pick_device()).fit(strength)
+    fitted = LinearProbe(train, truth, False, pick_device()).fit(inverse_regularisation)
     ours = time.perf_counter() - started
     report("scikit-learn", f"{usual:.1f}: {100 * reference.score(test, labels[100_000:]):.2f}%")
-    right = fitted.chances(test).argmax(1) == labels[100_000:]
+    right = fitted.log_probabilities(test).argmax(1) == labels[100_000:]
     report("tssl", f"{ours:.1f}: {100 * right.mean():.2f}%; {usual / ours:.1f}x")
 
 

@@ -1,1 +1,1 @@
-"""The `tssl` command: options, progress, tables and exit codes."""
+"""This package is the `tssl` command. It handles options, progress, tables and exit codes."""

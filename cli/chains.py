@@ -35,10 +35,11 @@ def demo(
     keywords: Keywords,
     out: Annotated[Path, option("The folder for the clips and the results.")] = Path("tssl-demo"),
     encoder: o.Encoder = None,
-) -> None:
+) -> object:
     """Run everything on synthetic clips whose classes differ only in motion."""
-    _show_run(tssl.demo(**keywords))
+    _show_run(result := tssl.demo(**keywords))
     say("These scores are for synthetic clips. Try `tssl run` on your own videos.")
+    return result.extraction.skipped
 
 
 @command(*o.TOKENS, o.Recipe, *o.TRAINING, settings=TemporalSettings.names)

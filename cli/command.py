@@ -1,10 +1,10 @@
 """A command declares its own options and its shared groups of them, and gets them all as keywords."""
 
-import inspect
 import re
 import tomllib
 from collections.abc import Callable
 from functools import wraps
+from inspect import Parameter, Signature, signature
 from typing import Any
 
 import typer
@@ -33,26 +33,22 @@ def command(*groups: type, settings: Callable[[], list[str]] = list, under: type
     """
 
     def register(function: Callable[..., Any]) -> None:
-        _, *own = inspect.signature(function).parameters.values()
+        _, *own = signature(function).parameters.values()
         shared = [
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=getattr(group, name), annotation=hint
-            )
+            Parameter(name, Parameter.KEYWORD_ONLY, default=getattr(group, name), annotation=hint)
             for group in groups
             for name, hint in group.__annotations__.items()
         ]
 
         @wraps(function)
         def call(**values: Any) -> None:
-            keywords = given(
-                {name: value for name, value in values.items() if name not in ("json", "changes")}
-            )
+            keywords = given({k: value for k, value in values.items() if k not in ("json", "changes")})
             for name, value in parse_settings(values.get("changes")).items():
                 keywords[setting_name(name, settings())] = value
             if function(keywords | {"progress": ConsoleProgress()}, *(values[p.name] for p in own)):
                 raise typer.Exit(SKIPPED)
 
-        call.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        call.__signature__ = Signature([*own, *shared])  # type: ignore[attr-defined]
         call.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
         under.command(function.__name__.strip("_").replace("_", "-"))(call)
 

@@ -1,4 +1,4 @@
-"""Progress and messages on standard error; results on standard output."""
+"""Progress and messages go to standard error, and results go to standard output."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def speak_on_every_rank() -> None:
 
 
 def plain(text: object) -> str:
-    """Text with control characters and undecodable bytes spelled out, so that it cannot drive a terminal."""
+    """Spell out control characters and undecodable bytes, so that the text cannot drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
@@ -49,7 +49,7 @@ def show_json(value: Any) -> None:
 
 
 class ConsoleProgress(Progress):
-    """A bar with rate and time left on a terminal; in a log, a line every half minute."""
+    """Show a bar with the speed and the time left on a terminal, or log a line every half minute."""
 
     _drawn = err.is_terminal and not _FOLLOWS
     _bar: rich.progress.Progress | None = None
@@ -77,9 +77,9 @@ class ConsoleProgress(Progress):
 
     def update(self, done: int, total: int) -> None:
         now = time.monotonic()
-        rate = (done - self._first) / max(now - self._started, 1e-9)
-        left = timedelta(seconds=round((total - done) / rate)) if rate else "?"
-        status = f"{done:,}/{total:,} {self._unit}, {rate:,.1f}/s, {left} left"
+        speed = (done - self._first) / max(now - self._started, 1e-9)
+        left = timedelta(seconds=round((total - done) / speed)) if speed else "?"
+        status = f"{done:,}/{total:,} {self._unit}, {speed:,.1f}/s, {left} left"
         assert self._bar is not None
         self._bar.update(self._task, completed=done, total=total, description=status)
         if not self._drawn and now - self._logged > _LOG_SECONDS:

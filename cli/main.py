@@ -1,4 +1,4 @@
-"""The entry point. Each command calls one function of `tssl`, whose slow imports wait until it is used."""
+"""This is the entry point. Each command calls one function of `tssl`, which is imported only then."""
 
 import signal
 import sys
@@ -15,13 +15,15 @@ app.add_typer(propagating.app, name="propagate")
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C: finished work is stored first
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # like Ctrl-C, it stores finished work first
     try:
         app()
     except TsslError as error:
         warn(f"Error: {error}", "red")
         sys.exit(WRONG_USAGE if isinstance(error, SettingError) else FAILED)
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        warn(f"Error: {place}{error.strerror or error}; check the path, its rights and the free space", "red")
+        prefix = f"{error.filename}: " if error.filename else ""
+        warn(
+            f"Error: {prefix}{error.strerror or error}; check the path, its rights and the free space", "red"
+        )
         sys.exit(FAILED)

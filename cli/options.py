@@ -10,7 +10,7 @@ from tssl.encoders.info import DEFAULT_ENCODER
 
 
 def option(text: str, default: str | bool = True, *flags: str, **more: Any) -> Any:
-    """`default` describes in words what an option means when it is left out."""
+    """Return an option with this help text. `default` says in words what happens when it is left out."""
     return Option(*flags, help=text, show_default=default, **more)
 
 
@@ -38,7 +38,12 @@ Json = Annotated[bool, flag("--json", "Write JSON alone to standard output.")]
 Encoder = Annotated[
     str | None, _tokens("A timm name, a Hugging Face id, a model's folder or a checkpoint.", DEFAULT_ENCODER)
 ]
+Views = Annotated[int | None, _tokens("Views of each frame: the plain one, then augmented ones.", "2")]
+Overwrite = Annotated[bool, _training("Replace a run that is already there.", False, "--overwrite")]
+TensorBoard = Annotated[bool, _training("Also write curves for TensorBoard.", False, "--tensorboard")]
 Backbone = Literal["swin", "timesformer"]
+Preset = Literal["default", "paper"]
+FinetunePreset = Literal["default", "paper", "paper-ssv2"]
 
 
 class Device:
@@ -57,23 +62,17 @@ class Fitting:
 
 
 class Extraction:
-    views: Annotated[int | None, _tokens("Views of each frame: the plain one, then augmented ones.", "2")] = (
-        None
-    )
+    views: Views = None
     precision: Annotated[Precision | None, _tokens("auto is the fastest that stays faithful.", "auto")] = None
     decoder: Annotated[Decoder | None, _tokens("decord is an extra.", "pyav")] = None
 
 
 class Recipe:
-    preset: Annotated[
-        Literal["default", "paper"] | None, _training("Our recipe, or the paper's.", "default")
-    ] = None
+    preset: Annotated[Preset | None, _training("Our recipe, or the paper's.", "default")] = None
 
 
 class FinetuneRecipe:
-    preset: Annotated[Literal["default", "paper", "paper-ssv2"], _training("Our recipe, or a paper's.")] = (
-        "default"
-    )
+    preset: Annotated[FinetunePreset, _training("Our recipe, or that of the model's paper.")] = "default"
 
 
 class Changes:
@@ -83,15 +82,11 @@ class Changes:
     ] = None
 
 
-class Run:
+class RunOptions:
     seed: Annotated[int, _training("The seed of training.")] = 0
-    overwrite: Annotated[bool, _training("Replace a run that is already there.", False, "--overwrite")] = (
-        False
-    )
-    tensorboard: Annotated[bool, _training("Also write curves for TensorBoard.", False, "--tensorboard")] = (
-        False
-    )
+    overwrite: Overwrite = False
+    tensorboard: TensorBoard = False
 
 
 TOKENS = Sampling, Fitting, Extraction
-TRAINING = Changes, Run, Device
+TRAINING = Changes, RunOptions, Device

@@ -48,8 +48,8 @@ def retrieve(
 ) -> None:
     """List the nearest videos or moments, with their cosines."""
     opened = tssl.VideoIndex.open(index, device=keywords["device"], progress=keywords["progress"])
-    asked = [tssl.Query(query, start, end) for query in queries]
-    found = opened.retrieve_many(asked, k, moments=moments, motion=motion)
+    requests = [tssl.Query(query, start, end) for query in queries]
+    found = opened.retrieve_many(requests, k, moments=moments, motion=motion)
     if json:
         lists = [[given(vars(hit)) for hit in hits] for hits in found]
         return show_json(lists[0] if len(queries) == 1 else dict(zip(queries, lists, strict=True)))

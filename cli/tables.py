@@ -1,4 +1,4 @@
-"""Results as people read them."""
+"""These functions print results for people to read."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -8,6 +8,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
+from tssl.datasets.folds import VALIDATION
 from tssl.metrics.names import HEADINGS, heading, pretext_text
 
 from .console import out, plain, say
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """The first column names the row; the others are figures."""
+    """Print a table whose first column names each row, and whose other columns hold figures."""
     columns = (
         Column(Text(h), justify="right" if i else "left", no_wrap=i > 0, overflow="fold")
         for i, h in enumerate(header)
@@ -42,33 +43,29 @@ def show_extraction(result: Extraction, verb: str = "extracted") -> None:
 
 def show_head(head: Head) -> None:
     say(f"{head.path}: the weights of step {head.manifest['step']:,}.")
-    for side, scores in head.pretext.items():
-        say(f"  {scores['videos']:,} {side} videos: {pretext_text(scores)}")
-    if "unseen" not in head.pretext:
+    for split, scores in head.pretext.items():
+        say(f"  {scores['videos']:,} {split} videos: {pretext_text(scores)}")
+    if VALIDATION not in head.pretext:
         say("  No video was held out, so these scores may come from memorising.")
 
 
 def show_encoder(result: TrainedEncoder) -> None:
-    side = "unseen" if "unseen" in result.kept else "train"
-    first, kept = result.first[side], result.kept[side]
-    say(f"{result.path}: the weights of step {result.kept['step']:,}. On {side} videos:")
+    split = VALIDATION if VALIDATION in result.kept else "train"
+    first, kept = result.first[split], result.kept[split]
+    say(f"{result.path}: the weights of step {result.kept['step']:,}. On {split} videos:")
     for name, key in (("loss", "loss"), ("the contrastive loss of the tokens themselves", "token_loss")):
         say(f"  {name}: {first[key]:.2f} at the start, {kept[key]:.2f} now")
     say(f"  cosine to the starting encoder's tokens: {kept['cosine']:.3f}")
 
 
 def show_masked(result: MaskedEncoder) -> None:
-    side = "unseen" if "unseen" in result.kept else "train"
+    split = VALIDATION if VALIDATION in result.kept else "train"
+    step, figures = result.kept["step"], result.kept[split]
     say(f"{result.path} is the image stream, and {result.video} the video model; each serves as --encoder.")
-    say(f"Masked tokens of {side} videos that are guessed right at step {result.kept['step']:,}, in percent:")
-    figures = result.kept[side]
-    show_table(
-        ("stream", "the model", "the commonest token", "the nearest visible one"),
-        (
-            [s, *(f"{figures[f'{s}_{name}']:.1f}" for name in ("accuracy", "commonest", "nearest"))]
-            for s in ("image", "video")
-        ),
-    )
+    say(f"Masked tokens of {split} videos that are guessed right at step {step:,}, in percent:")
+    names = "accuracy", "commonest", "nearest"
+    rows = ([stream, *(f"{figures[f'{stream}_{n}']:.1f}" for n in names)] for stream in ("image", "video"))
+    show_table(("stream", "the model", "the commonest token", "the nearest visible one"), rows)
 
 
 def show_finetuned(scores: dict[str, Any]) -> None:
@@ -79,8 +76,8 @@ def show_finetuned(scores: dict[str, Any]) -> None:
 
 
 def show_labels(best: dict[str, dict[str, float]]) -> None:
-    for video, chances in best.items():
-        say(f"{video}  " + ", ".join(f"{label} {chance:.2f}" for label, chance in chances.items()))
+    for video, probabilities in best.items():
+        say(f"{video}  " + ", ".join(f"{label} {p:.2f}" for label, p in probabilities.items()))
 
 
 def show_scores(scores: dict[str, Any]) -> None:
@@ -103,11 +100,7 @@ def show_scores(scores: dict[str, Any]) -> None:
 def show_classes(scores: dict[str, Any]) -> None:
     static, fused = (scores["per_class"][name] for name in ("static", "fused"))
     keys = [key for key in next(iter(fused.values())) if key != "queries"]
-    header = [
-        "class",
-        "queries",
-        *(f"{n} {heading(k)}" for k in keys for n in ("static", "fused")),
-    ]
+    header = ["class", "queries", *(f"{name} {heading(k)}" for k in keys for name in ("static", "fused"))]
     rows = {
         c: [str(row["queries"]), *(f"{r[k]:.1f}" for k in keys for r in (static[c], row))]
         for c, row in fused.items()
@@ -115,10 +108,8 @@ def show_classes(scores: dict[str, Any]) -> None:
     if "confusion" in scores:
         header.append("most often taken for")
         for label, counts in zip(scores["classes"], scores["confusion"]["fused"], strict=True):
-            count, other = max(
-                ((n, c) for n, c in zip(counts, scores["classes"], strict=True) if c != label),
-                default=(0, ""),
-            )
+            mistakes = ((n, c) for n, c in zip(counts, scores["classes"], strict=True) if c != label)
+            count, other = max(mistakes, default=(0, ""))
             rows.get(label, []).append(f"{other} ({count})" if count else "")
     show_table(header, ([label, *row] for label, row in rows.items()))
 
@@ -150,11 +141,8 @@ def show_info(info: dict[str, Any]) -> None:
         "size": f"{info['bytes'] / 1e6:,.1f} MB of tokens in {info['parts']:,} parts",
     }
     if info["imported"]:
-        lines |= {
-            "encoder": f"{info['encoder']}: imported tokens of {info['dim']}",
-            "views": str(info["views"]),
-        }
-        lines |= {"sampling": "", "precision": ""}
+        lines["encoder"] = f"{info['encoder']}: imported tokens of {info['dim']}"
+        lines |= {"views": str(info["views"]), "sampling": "", "precision": ""}
     for trial in info["trials"]:
         lines[f"tried {trial['precision']}"] = (
             f"{trial['crops_per_second']:,.0f} crops/s, cosine {trial['cosine']:.4f}, "

@@ -59,7 +59,9 @@ def pretrain_masked(
     dataset: o.TrainRows = None,
     backbone: Annotated[
         o.Backbone | None,
-        option("The video model. Without --encoder, swin starts from Swin-T.", "timesformer for a ViT"),
+        option(
+            "The video model. Without --encoder, swin starts from Swin-T.", "timesformer; swin for a Swin"
+        ),
     ] = None,
     images: Annotated[Path | None, option("A folder for the image stream.", "the videos' frames")] = None,
     tokenizer: Annotated[Path | None, option("DALL-E's encoder.pkl.", "k-means on patch tokens")] = None,
@@ -76,7 +78,9 @@ def finetune(
     dataset: Annotated[Path, option("A CSV with video, label and split. Join several labels by |.")],
     out: Annotated[Path, option("The folder for the classifier.")],
     head: Annotated[Path | None, option("Start from this head, with its encoder and sampling.")] = None,
-    backbone: Annotated[o.Backbone | None, option("Inflate the encoder to this video model.")] = None,
+    backbone: Annotated[
+        o.Backbone | None, option("Inflate the encoder to this video model, which needs no head.")
+    ] = None,
     json: o.Json = False,
 ) -> object:
     """Train encoder and head, or a video model, with labels; score the test rows. Run it again to resume."""

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,8 @@ VIDEO = "fall/fall_00.mp4"
 
 
 def test_the_stages_one_by_one(tmp_path, clips, encoder, capsys):
-    cache, head, index, table = (
-        tmp_path / "cache",
-        tmp_path / "head",
-        tmp_path / "index",
-        clips / "dataset.csv",
-    )
+    cache, head, index = tmp_path / "cache", tmp_path / "head", tmp_path / "index"
+    table = clips / "dataset.csv"
 
     def output(*arguments):
         done = command(capsys, *arguments)
@@ -50,18 +47,7 @@ def test_the_stages_one_by_one(tmp_path, clips, encoder, capsys):
     scores = output("evaluate", cache, "--dataset", table, "--head", head, "--json")
     assert scores == tssl.evaluate(cache, table, head)
     assert list(scores["features"]) == ["static", "drift", "temporal", "fused"]
-    grid = (
-        "--grid",
-        "skips=[1,2],[1,3]",
-        "--seeds",
-        1,
-        "--steps",
-        2,
-        "--jobs",
-        1,
-        "--out",
-        tmp_path / "ablation",
-    )
+    grid = "--grid", "skips=[1,2],[1,3]", "--seeds", 1, "--steps", 2, "--jobs", 1, "--out", tmp_path / "grid"
     assert "skips=[1, 3]" in output("ablate", cache, "--dataset", table, *grid)
 
 
@@ -87,6 +73,14 @@ def test_the_demo_says_that_it_is_synthetic_and_motion_wins(tmp_path, encoder, c
     assert features["temporal"]["linear_top1"] > features["static"]["linear_top1"] + 15
 
 
+def test_a_demo_that_skips_a_video_exits_with_3(tmp_path, monkeypatch, clips, encoder, capsys):
+    own = shutil.copytree(clips, tmp_path / "clips")
+    (own / "videos/empty.mp4").touch()
+    monkeypatch.setattr("tssl.pipeline.synthetic_clips", lambda folder: own)
+    monkeypatch.setattr(tssl, "demo", partial(tssl.demo, steps=1))
+    assert command(capsys, "demo", "--out", tmp_path / "out", "--encoder", encoder).code == 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
@@ -97,6 +91,7 @@ def test_the_demo_says_that_it_is_synthetic_and_motion_wins(tmp_path, encoder, c
         ("extract {videos} --out c --fps 5 --frame-step 2", 2, "give one of them"),
         ("extract {videos} --out c --device tpu", 2, "unknown device"),
         ("run {videos} --out c --dataset missing.csv", 1, "missing.csv does not exist"),
+        ("run {videos} --out c --pretrain-frames --views 0", 2, "views must be between 1 and 64"),
         ("run {videos} --out c --set out=x", 2, "unknown setting"),
         ("info {run}/head", 1, "is not a tssl cache"),
         ("index {run}/cache --out {run}/head", 1, "is not a tssl index"),
@@ -165,10 +160,8 @@ def test_a_built_wheel_runs_outside_the_checkout(tmp_path, clips, encoder):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     modules = {str(file.relative_to(source)).replace("cli/", "tssl_cli/") for file in source.rglob("*.py*")}
-    uv, here = (
-        [sys.executable, "-m", "uv", "--quiet", "--offline", "--no-cache"],
-        ["--python", sys.executable],
-    )
+    uv = [sys.executable, "-m", "uv", "--quiet", "--offline", "--no-cache"]
+    here = ["--python", sys.executable]
     subprocess.run(
         [*uv, "build", *here, "--wheel", "--no-build-isolation", "-o", tmp_path, source], check=True
     )

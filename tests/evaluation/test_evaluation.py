@@ -12,7 +12,7 @@ from tssl.video.sources import find_videos
 
 
 def classed(count, dim=24, motion=0.3, seed=0):
-    """Videos whose class shows in their appearance, and their labels."""
+    """Return videos whose class shows in their appearance, and their labels."""
     rng = np.random.default_rng(seed)
     centres, labels = rng.normal(size=(4, dim)), np.arange(count) % 4
     videos = {
@@ -27,8 +27,8 @@ def write_table(path, header, *columns):
     return path
 
 
-def reference_recall(blocks, labels, train):
-    joined = np.hstack([normalize(StandardScaler().fit(block[train]).transform(block)) for block in blocks])
+def reference_recall(components, labels, train):
+    joined = np.hstack([normalize(StandardScaler().fit(part[train]).transform(part)) for part in components])
     rows = NearestNeighbors(n_neighbors=10, metric="cosine").fit(joined[train]).kneighbors(joined[~train])[1]
     hits = labels[train][rows] == labels[~train, None]
     return np.column_stack([hits[:, :k].any(1) for k in (1, 5, 10)])
@@ -44,9 +44,9 @@ def test_retrieval_equals_scikit_learn_s(tmp_path, by):
     )
     tokens = np.stack([cache.tokens(video)[:, 0] for video in videos]).astype(float)
     static, drift = tokens.mean(1), tokens[:, 15:].mean(1) - tokens[:, :15].mean(1)
-    for name, blocks in {"static": [static], "drift": [static, drift], "fused": [static, drift]}.items():
+    for name, components in {"static": [static], "drift": [static, drift], "fused": [static, drift]}.items():
         hits = np.concatenate(
-            [reference_recall(blocks, labels, third != f) for f in range(1 if by == "split" else 3)]
+            [reference_recall(components, labels, third != f) for f in range(1 if by == "split" else 3)]
         )
         assert [scores["features"][name][k] for k in ("r1", "r5", "r10")] == pytest.approx(100 * hits.mean(0))
 
@@ -55,13 +55,8 @@ def test_retrieval_equals_scikit_learn_s(tmp_path, by):
 def test_fusion_does_no_harm_where_scenes_are_still(tmp_path, count):
     videos, labels = classed(count, motion=0.05)
     cache = token_cache(tmp_path / "cache", videos)
-    table = write_table(
-        tmp_path / "t.csv",
-        "video,label,split",
-        videos,
-        labels,
-        np.where(np.arange(count) % 3, "train", "test"),
-    )
+    split = np.where(np.arange(count) % 3, "train", "test")
+    table = write_table(tmp_path / "t.csv", "video,label,split", videos, labels, split)
     head = tssl.pretrain_temporal(cache, tmp_path / "head", dataset=table, steps=30, **SMALL_HEAD)
     features = tssl.evaluate(cache, table, head)["features"]
     assert features["temporal"]["r1"] < 50 < features["static"]["r1"]
@@ -141,16 +136,9 @@ def test_casia_b_from_names_to_rank_1(tmp_path):
     assert static["gait_mean_all_views"] == pytest.approx((100 + static["gait_mean"]) / 2)
 
 
-def test_robustness_perturbs_both_sides_and_reports_the_relative_drop(tmp_path, clips, finished, capsys):
-    arguments = (
-        finished / "cache",
-        "--dataset",
-        clips / "dataset.csv",
-        "--head",
-        finished / "head",
-        "--out",
-        tmp_path,
-    )
+def test_robustness_perturbs_both_splits_and_reports_the_relative_drop(tmp_path, clips, finished, capsys):
+    table = clips / "dataset.csv"
+    arguments = finished / "cache", "--dataset", table, "--head", finished / "head", "--out", tmp_path
     scores = json.loads(command(capsys, "robustness", *arguments, "--severity", 5, "--json").out)
     assert list(scores) == ["clean", "translation:5", "gaussian:5", "jpeg:5"]
     clean, noisy = scores["clean"]["fused"], scores["gaussian:5"]["fused"]

@@ -49,30 +49,28 @@ def test_top_5_and_weighted_knn_are_scikit_learn_s():
     np.testing.assert_allclose(votes / votes.sum(1, keepdims=True), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("strength", [1, 100])
+@pytest.mark.parametrize("C", [1, 100])
 @pytest.mark.parametrize("dim", [20, 300])
 @pytest.mark.parametrize("multi_label", [False, True])
-def test_the_probe_is_scikit_learn_s(dim, strength, multi_label):
+def test_the_probe_is_scikit_learn_s(dim, C, multi_label):
     features, labels, truth = blobs(300, dim)
-    reference = LogisticRegression(alpha=1 / strength, max_iter=5000, tol=1e-8)
+    reference = LogisticRegression(alpha=1 / C, max_iter=5000, tol=1e-8)
     if multi_label:
         labels = truth = truth | np.roll(truth, 1, axis=0)
         reference = OneVsRestClassifier(reference)
     expected = reference.fit(features[:150].astype(float), labels[:150]).predict_proba(features[150:])
-    found = (
-        probe.LinearProbe(features[:150], truth[:150], multi_label, CPU).fit(strength).chances(features[150:])
-    )
-    np.testing.assert_allclose(
-        1 / (1 + np.exp(-found)) if multi_label else np.exp(found), expected, atol=0.01
-    )
+    fitted = probe.LinearProbe(features[:150], truth[:150], multi_label, CPU).fit(C)
+    found = fitted.log_probabilities(features[150:])
+    probabilities = 1 / (1 + np.exp(-found)) if multi_label else np.exp(found)
+    np.testing.assert_allclose(probabilities, expected, atol=0.01)
 
 
 def test_the_probe_for_large_inputs_agrees_with_the_exact_one(monkeypatch):
     features, _, truth = blobs(4000, 40)
-    exact = probe.LinearProbe(features, truth, False, CPU).fit(10).chances(features)
+    exact = probe.LinearProbe(features, truth, False, CPU).fit(10).log_probabilities(features)
     monkeypatch.setattr(probe, "_LARGE", 0)
     monkeypatch.setattr(probe, "_BASIS_ROWS", 500)
-    quick = probe.LinearProbe(features, truth, False, CPU).fit(10).chances(features)
+    quick = probe.LinearProbe(features, truth, False, CPU).fit(10).log_probabilities(features)
     assert (exact.argmax(1) == quick.argmax(1)).mean() > 0.98
 
 
@@ -94,11 +92,11 @@ def test_an_interval_counts_groups_and_not_rows(cells):
 
 
 def test_gait_on_a_case_worked_by_hand():
-    # Each is recognised in the own view. Across views, only a's probe at 090 is.
+    # Each person is recognised in their own view. Across views, only a's query at 090 is.
     rows = [Row("", person, gait=f"nm/{view}") for view in ("000", "090") for person in "ab"]
     gallery = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]], float)
-    probes = np.array([[1, 0, 0, 0.5], [0, 1, 0.5, 0], [0.5, 0, 1, 0], [0.5, 0, 0, 1]])
-    scores = gait_scores(gallery, rows, probes, rows)
+    queries = np.array([[1, 0, 0, 0.5], [0, 1, 0.5, 0], [0.5, 0, 1, 0], [0.5, 0, 0, 1]])
+    scores = gait_scores(gallery, rows, queries, rows)
     assert scores == {"other_views": {"nm": 25, "mean": 25}, "all_views": {"nm": 62.5, "mean": 62.5}}
 
 

@@ -1,1 +1,1 @@
-"""Retrieval and linear-probe scores."""
+"""This package scores features by retrieval and by a linear probe."""

@@ -1,4 +1,4 @@
-"""Rank-1 gait recognition, as on CASIA-B (Table 14)."""
+"""Gait recognition is scored by rank-1 accuracy, as on CASIA-B (Table 14)."""
 
 from collections.abc import Sequence
 
@@ -9,27 +9,25 @@ from tssl.metrics.classification import mean_of_known
 
 
 def gait_scores(
-    gallery: np.ndarray, gallery_rows: Sequence[Row], probes: np.ndarray, probe_rows: Sequence[Row]
+    gallery: np.ndarray, gallery_rows: Sequence[Row], queries: np.ndarray, query_rows: Sequence[Row]
 ) -> dict[str, dict[str, float]]:
-    """For each walking condition and their mean: rank-1, averaged over pairs of a probe and a gallery view.
+    """Return the rank-1 accuracy of each walking condition, and their mean.
 
-    "other_views" is the standard score, and "all_views" keeps the pairs of identical views.
+    Each is an average over the pairs of a query view and a gallery view. "other_views" is the standard score,
+    and "all_views" also counts the pairs of identical views.
     """
 
     def columns(rows: Sequence[Row]) -> np.ndarray:
         return np.array([(row.label, *row.gait.partition("/")[::2]) for row in rows]).T
 
-    (known, _, known_views), (people, conditions, views) = columns(gallery_rows), columns(probe_rows)
-    pairs: dict[str, list[tuple[bool, float]]] = {
-        condition: [] for condition in dict.fromkeys(conditions.tolist())
-    }
+    (known, _, known_views), (people, conditions, views) = columns(gallery_rows), columns(query_rows)
+    pairs: dict[str, list[tuple[bool, float]]] = {condition: [] for condition in conditions.tolist()}
     for known_view in np.unique(known_views):
         shown = known_views == known_view
-        right = known[shown][(probes @ gallery[shown].T).argmax(axis=1)] == people
+        right = known[shown][(queries @ gallery[shown].T).argmax(axis=1)] == people
         for condition, view in sorted(set(zip(conditions.tolist(), views.tolist(), strict=True))):
-            pairs[condition].append(
-                (view == known_view, 100 * right[(conditions == condition) & (views == view)].mean())
-            )
+            accuracy = 100 * right[(conditions == condition) & (views == view)].mean()
+            pairs[condition].append((view == known_view, accuracy))
     scores = {}
     for name, keeps_same in (("other_views", False), ("all_views", True)):
         each = {

@@ -1,4 +1,4 @@
-"""What one feature gets right for each query, and the scores, intervals and breakdowns that follow."""
+"""An outcome records which queries a feature gets right. Scores and intervals follow from that."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,45 +21,46 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Outcome:
-    """Each array has a row for each of `protocol.asked`."""
+    """Each array has a row for each of `protocol.query_indices`."""
 
     protocol: Protocol
     hits: dict[str, np.ndarray]  # by metric
-    probed: np.ndarray  # [query, class]: the linear probe's scores
+    class_scores: np.ndarray  # [query, class]: the linear probe's scores
     gait: dict[str, dict[str, float]] | None
 
     @classmethod
     def of(cls, components: Components, mix: Mix, protocol: Protocol, device: torch.device = _CPU) -> Outcome:
-        """Each fold fits everything on its own gallery."""
+        """Score one feature. Each fold fits its scaling and its probe on its own gallery."""
         _, truth, multi_label = protocol.labels
         rows, groups = np.array(protocol.rows), np.array([row.group for row in protocol.rows])
         folds, gait = [], None
-        for gallery, asked in protocol.folds:
+        for gallery, is_query in protocol.folds:
             vectors = fuse(components, mix, gallery)
-            known, queries, labels, right = vectors[gallery], vectors[asked], truth[gallery], truth[asked]
+            known, queries = vectors[gallery], vectors[is_query]
+            labels, right = truth[gallery], truth[is_query]
             cosines, near = VectorStore.over(known).search(queries, metrics.KNN_K)
             found = metrics.retrieval_hits(near, labels, right)
-            probed = probe_scores(known, labels, groups[gallery].tolist(), queries, multi_label, device)
+            class_scores = probe_scores(known, labels, groups[gallery].tolist(), queries, multi_label, device)
             fold = {f"r{k}": found[:, :k][:, -1] for k in KS}
-            fold |= {f"linear_top{k}": metrics.top_hits(probed, right, k) for k in (1, 5)}
+            fold |= {f"linear_top{k}": metrics.top_hits(class_scores, right, k) for k in (1, 5)}
             fold["knn_top1"] = metrics.top_hits(metrics.knn_votes(cosines, near, labels), right, 1)
-            folds.append(fold | {"probed": probed})
+            folds.append(fold | {"class_scores": class_scores})
             if len(protocol.folds) == 1 and all(row.gait for row in protocol.rows):
-                gait = gait_scores(known, rows[gallery].tolist(), queries, rows[asked].tolist())
+                gait = gait_scores(known, rows[gallery].tolist(), queries, rows[is_query].tolist())
         hits = {name: np.concatenate([fold[name] for fold in folds]) for name in folds[0]}
-        return cls(protocol, hits, hits.pop("probed"), gait)
+        return cls(protocol, hits, hits.pop("class_scores"), gait)
 
     @cached_property
     def _truth(self) -> np.ndarray:
-        return self.protocol.labels[1][self.protocol.asked]
+        return self.protocol.labels[1][self.protocol.query_indices]
 
     @cached_property
     def _precision(self) -> metrics.AveragePrecision:
-        return metrics.AveragePrecision(self.probed, self._truth)
+        return metrics.AveragePrecision(self.class_scores, self._truth)
 
     @cached_property
     def _categories(self) -> np.ndarray:
-        """[class]: what stands before the colon, if every label has one, as HVU's do."""
+        """Return what precedes the colon in each label. It is empty unless all have one, as in HVU."""
         labels = self.protocol.labels[0]
         categorised = all(":" in label for label in labels)
         return np.array([label.partition(":")[0] * categorised for label in labels])
@@ -83,30 +84,29 @@ class Outcome:
         return scores
 
     def intervals(self) -> dict[str, list[float]]:
-        groups = np.array([self.protocol.rows[row].group for row in self.protocol.asked])
+        groups = np.array([self.protocol.rows[row].group for row in self.protocol.query_indices])
         hits = 100.0 * np.stack(list(self.hits.values()))
         found = metrics.interval(lambda weights: hits @ weights / weights.sum(), groups, len(groups))
         intervals = dict(zip(self.hits, found.tolist(), strict=True))
         if self.protocol.labels[2]:
-            cells = self.probed.size + 1000 * self.probed.shape[1]
+            cells = self.class_scores.size + 1000 * self.class_scores.shape[1]
             intervals["map"] = metrics.interval(self._map, groups, cells).tolist()
         return intervals
 
     def by_class(self) -> dict[str, dict[str, Any]]:
-        """For the classes that have a query."""
+        """Return the scores of each class that has a query."""
         labels, _, multi_label = self.protocol.labels
         precisions = self._precision() if multi_label else None
         found = {}
         for column in np.flatnonzero(self._truth.any(axis=0)):
             own = self._truth[:, column]
             scores = {name: 100 * float(self.hits[name][own].mean()) for name in ("r1", "linear_top1")}
-            found[labels[column]] = {"queries": int(own.sum())} | (
-                scores if precisions is None else {"ap": float(precisions[column])}
-            )
+            scores = scores if precisions is None else {"ap": float(precisions[column])}
+            found[labels[column]] = {"queries": int(own.sum())} | scores
         return found
 
     def confusion(self) -> list[list[int]]:
-        """[true class][the probe's class], in the order of the sorted labels."""
+        """Return the counts as [true class][the probe's class], in the order of the sorted labels."""
         matrix = np.zeros((self._truth.shape[1],) * 2, int)
-        np.add.at(matrix, (self._truth.argmax(axis=1), self.probed.argmax(axis=1)), 1)
+        np.add.at(matrix, (self._truth.argmax(axis=1), self.class_scores.argmax(axis=1)), 1)
         return matrix.tolist()

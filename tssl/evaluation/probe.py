@@ -1,4 +1,4 @@
-"""The linear probe: scikit-learn's logistic regression, by L-BFGS in PyTorch on whitened coordinates."""
+"""The linear probe fits scikit-learn's logistic regression in PyTorch, by L-BFGS on whitened coordinates."""
 
 import numpy as np
 import torch
@@ -9,14 +9,14 @@ from tssl._core.hardware import has_bf16
 from tssl.datasets.folds import group_folds
 from tssl.metrics.classification import mean_average_precision, top_hits
 
-STRENGTHS = (1.0, 10.0, 100.0, 1000.0)  # scikit-learn's C, for features of unit length
+C_VALUES = (1.0, 10.0, 100.0, 1000.0)  # these inverse regularisations suit features of unit length
 _ONE_FOLD_ABOVE = 5000
 _LARGE = 5 * 10**9  # rows x columns x classes, from which bf16 and a looser stop pay
 _BASIS_ROWS = 16_384
 
 
 def _basis(centred: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """The principal axes [dim, axis], and the variance along each."""
+    """Return the principal axes as [dim, axis], and the variance along each."""
     if rows >= centred.shape[1]:
         energy, axes = torch.linalg.eigh((centred.T @ centred).double())
     else:  # under an L2 penalty the weights lie in the span of the rows
@@ -27,15 +27,13 @@ def _basis(centred: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 class LinearProbe:
-    """Multinomial, or one against the rest for several labels. Each fit starts from the one before."""
+    """The probe is multinomial, or one-vs-rest for several labels. Each fit starts from the one before."""
 
     def __init__(self, features: np.ndarray, truth: np.ndarray, multi_label: bool, device: torch.device):
         self.present, self.multi_label = truth.sum(axis=0) > 0, multi_label
         self.large = features.size * int(self.present.sum()) > _LARGE
-        rows, self.truth = (
-            torch.from_numpy(features).to(device),
-            torch.from_numpy(truth[:, self.present]).to(device),
-        )
+        rows = torch.from_numpy(features).to(device)
+        self.truth = torch.from_numpy(truth[:, self.present]).to(device)
         self.mean = rows.mean(0)
         self.axes, self.variance = _basis(rows[:: -(-len(rows) // _BASIS_ROWS)] - self.mean, len(rows))
         self.dtype = torch.bfloat16 if self.large and has_bf16(device) else torch.float32
@@ -48,13 +46,10 @@ class LinearProbe:
         self.curvature = (shares * (1 - shares)).clamp(min=1e-6)
 
     def _loss(self, weights: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The summed loss, and its gradients for the weights and the bias."""
+        """Return the summed loss, and its gradients for the weights and the bias."""
         loss = torch.zeros((), dtype=torch.float64, device=bias.device)
-        for_weights, for_bias, rounded = (
-            torch.zeros_like(weights),
-            torch.zeros_like(bias),
-            weights.to(self.dtype),
-        )
+        for_weights, for_bias = torch.zeros_like(weights), torch.zeros_like(bias)
+        rounded = weights.to(self.dtype)
         for chunk, positives in zip(self.chunks, self.positives, strict=True):
             logits = (chunk @ rounded).float().add_(bias)
             if self.multi_label:
@@ -68,18 +63,19 @@ class LinearProbe:
             for_bias += errors.sum(0)
         return loss, for_weights, for_bias
 
-    def fit(self, strength: float) -> LinearProbe:
+    def fit(self, C: float) -> LinearProbe:
+        """Fit with the inverse regularisation `C`, which means the same as in scikit-learn."""
         count = len(self.truth)
         # In these coordinates the loss curves about equally in every direction.
-        scale = (0.5 * self.curvature * self.variance[:, None] + 1 / (strength * count)).rsqrt()
+        scale = (0.5 * self.curvature * self.variance[:, None] + 1 / (C * count)).rsqrt()
         scale = torch.cat([scale, (0.5 * self.curvature).rsqrt()[None]])
         scaled = torch.cat([self.weights, self.bias[None]]) / scale
 
         def objective() -> float:
             weights, bias = (scaled * scale).split([len(self.weights), 1])
             loss, for_weights, for_bias = self._loss(weights, bias[0])
-            scaled.grad = torch.cat([for_weights + weights / strength, for_bias[None]]) * scale / count
-            return float(loss + weights.square().sum() / (2 * strength)) / count
+            scaled.grad = torch.cat([for_weights + weights / C, for_bias[None]]) * scale / count
+            return float(loss + weights.square().sum() / (2 * C)) / count
 
         tolerance = 3e-4 if self.large else 1e-6
         torch.optim.LBFGS(
@@ -88,32 +84,34 @@ class LinearProbe:
         self.weights, self.bias = (scaled * scale)[:-1], (scaled * scale)[-1]
         return self
 
-    def chances(self, features: np.ndarray) -> np.ndarray:
-        """[row, class] logarithms of chances (for several labels, of odds); -inf for a class not in train."""
-        logits = (torch.from_numpy(features).to(self.mean) - self.mean) @ (
-            self.axes @ self.weights
-        ) + self.bias
+    def log_probabilities(self, features: np.ndarray) -> np.ndarray:
+        """Return [row, class] log probabilities, or log odds if rows have several labels.
+
+        A class that the training rows lack gets -inf.
+        """
+        centred = torch.from_numpy(features).to(self.mean) - self.mean
+        logits = centred @ (self.axes @ self.weights) + self.bias
         found = np.full((len(features), len(self.present)), -np.inf, np.float32)
         found[:, self.present] = (logits if self.multi_label else logits.log_softmax(1)).cpu().numpy()
         return found
 
 
-def choose_strength(
+def choose_regularisation(
     features: np.ndarray, truth: np.ndarray, groups: list[str], multi_label: bool, device: torch.device
 ) -> float:
-    """The C that scores best on held-out groups of the train split; of equals, the surest."""
-    right, sure = np.zeros((2, len(STRENGTHS)))
+    """Return the C that scores best on held-out groups of the train split. Confidence breaks a tie."""
+    right, confidence = np.zeros((2, len(C_VALUES)))
     for held in group_folds(groups, 3)[: 1 if len(truth) > _ONE_FOLD_ABOVE else 3]:
         if truth[~held].any():
             probe = LinearProbe(features[~held], truth[~held], multi_label, device)
-            for place, strength in enumerate(STRENGTHS):
-                chances = probe.fit(strength).chances(features[held])
+            for index, C in enumerate(C_VALUES):
+                scores = probe.fit(C).log_probabilities(features[held])
                 if multi_label:
-                    right[place] += mean_average_precision(chances, truth[held])
+                    right[index] += mean_average_precision(scores, truth[held])
                 else:
-                    right[place] += top_hits(chances, truth[held], 1).sum()
-                    sure[place] += np.exp(chances[truth[held]]).sum()
-    return STRENGTHS[np.lexsort((sure, right))[-1]]
+                    right[index] += top_hits(scores, truth[held], 1).sum()
+                    confidence[index] += np.exp(scores[truth[held]]).sum()
+    return C_VALUES[np.lexsort((confidence, right))[-1]]
 
 
 def probe_scores(
@@ -124,7 +122,7 @@ def probe_scores(
     multi_label: bool,
     device: torch.device,
 ) -> np.ndarray:
-    """[test row, class], from a probe that is fitted and tuned on `train` alone."""
+    """Return [test row, class] scores from a probe that is fitted and tuned on `train` alone."""
     device = device if device.type == "cuda" else torch.device("cpu")  # MPS has no float64
-    strength = choose_strength(train, truth, groups, multi_label, device)
-    return LinearProbe(train, truth, multi_label, device).fit(strength).chances(test)
+    C = choose_regularisation(train, truth, groups, multi_label, device)
+    return LinearProbe(train, truth, multi_label, device).fit(C).log_probabilities(test)

@@ -1,4 +1,4 @@
-"""Which rows of a table query which."""
+"""A protocol says which rows of a table are queries, and which are the gallery that they search."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ MAX_FOLDS = 10
 
 @dataclass(frozen=True)
 class Protocol:
-    """Labelled rows, and for each fold which of them are its gallery and which its queries."""
+    """Each fold is a pair of masks over the labelled `rows`: its gallery and its queries."""
 
     rows: list[Row]
     folds: list[tuple[np.ndarray, np.ndarray]]
@@ -27,17 +27,17 @@ class Protocol:
         return [row.video for row in self.rows]
 
     @cached_property
-    def asked(self) -> np.ndarray:
-        """The rows that are queries, fold by fold."""
-        return np.concatenate([np.flatnonzero(asked) for _, asked in self.folds])
+    def query_indices(self) -> np.ndarray:
+        """Return the indices of the rows that are queries, fold by fold."""
+        return np.concatenate([np.flatnonzero(queries) for _, queries in self.folds])
 
     @property
     def queries(self) -> list[str]:
-        return [self.rows[row].video for row in self.asked]
+        return [self.rows[row].video for row in self.query_indices]
 
     @cached_property
     def labels(self) -> tuple[list[str], np.ndarray, bool]:
-        """As from `label_matrix`."""
+        """Return the sorted labels, the [row, label] truth, and whether any row has several labels."""
         return label_matrix(self.rows, "the table")
 
 
@@ -52,8 +52,8 @@ def cross_validation(rows: list[Row], folds: int, table: PathLike) -> Protocol:
 def make_protocol(rows: list[Row], table: PathLike) -> Protocol:
     """Test rows query train rows (val rows, if there are no test rows); groups alone are cross-validated."""
     splits = {row.split for row in rows}
-    asked = "test" if "test" in splits else "val"
-    rows = [row for row in rows if row.split in ("", "train", asked)]
+    query_split = "test" if "test" in splits else "val"
+    rows = [row for row in rows if row.split in ("", "train", query_split)]
     label_matrix(rows, table)  # refuses labels that cannot be scored
     if splits == {""}:
         return cross_validation(rows, MAX_FOLDS, table)
@@ -62,6 +62,5 @@ def make_protocol(rows: list[Row], table: PathLike) -> Protocol:
         raise TsslError(f"{table} has no {'test' if train.all() else 'train'} row with a video; add some")
     if not any(row.label for row in rows if row.split == "train"):
         raise TsslError(f"{table} has no train row with a label; fill them in")
-    return Protocol(
-        rows, [(train, ~train)], f"{(~train).sum():,} {asked} against {train.sum():,} train videos"
-    )
+    description = f"{(~train).sum():,} {query_split} against {train.sum():,} train videos"
+    return Protocol(rows, [(train, ~train)], description)

@@ -1,4 +1,4 @@
-"""`tssl robustness`: retrieval when every frame of queries and gallery is perturbed (Table 15)."""
+"""`tssl robustness` scores retrieval when every frame of queries and gallery is perturbed (Table 15)."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,9 +30,10 @@ def robustness(
     device: str = "auto",
     progress: Progress = SILENT,
 ) -> dict[str, dict[str, dict[str, float]]]:
-    """{"clean" or "jpeg:3": {feature: {"r1", "r5", "drop"}}}. The drop is in percent of the clean R@1.
+    """Return {"clean" or a perturbation such as "jpeg:3": {feature: {"r1", "r5", "drop"}}}.
 
-    The perturbed caches are kept in `out`, so a rerun resumes, and another head needs no new extraction.
+    The drop is in percent of the clean R@1. The perturbed caches are kept in `out`, so a rerun resumes, and
+    another head needs no new extraction.
     """
     cache, out, head = FeatureCache.open(cache), Path(out), load_head(head, device)
     variants = {"clean": cache.spec.settings}
@@ -44,9 +45,8 @@ def robustness(
     caches = CacheVariants(cache, set(protocol.video_ids), videos, out, device, progress)
     results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in variants}
     for name, settings in variants.items():
-        components = cache_components(
-            caches.with_settings(name, settings), protocol.video_ids, head, progress
-        )
+        tokens = caches.with_settings(name, settings)
+        components = cache_components(tokens, protocol.video_ids, head, progress)
         for feature in ("static", "fused"):
             scores = Outcome.of(components, feature_mixes(head, cache)[feature], protocol).scores()
             clean = results["clean"].get(feature, scores)["r1"]

@@ -26,7 +26,7 @@ class Evaluation(NamedTuple):
 
 
 def held_out_pretext(head: Head, cache: FeatureCache, video_ids: list[str]) -> dict[str, Any]:
-    """Return the pretext scores of those of these videos that the head did not train on."""
+    """Return the pretext scores on these videos, leaving out any that the head trained on."""
     held_out = list(compress(video_ids, ~head.has_seen(cache, video_ids)))
     return {**pretext_scores(head.model, cache, held_out), "videos": len(held_out)}
 
@@ -46,10 +46,8 @@ def count_leaks(
 def score_features(
     cache: FeatureCache, dataset: PathLike, head: Head | None, device: str, progress: Progress
 ) -> Evaluation:
-    protocol, mixes = (
-        make_protocol(match_rows(dataset, cache.video_ids, progress), dataset),
-        feature_mixes(head, cache),
-    )
+    protocol = make_protocol(match_rows(dataset, cache.video_ids, progress), dataset)
+    mixes = feature_mixes(head, cache)
     components = cache_components(cache, protocol.video_ids, head, progress)
     outcomes: dict[str, Outcome] = {}
     for name in tracked(list(mixes), "Scoring", "features", progress):

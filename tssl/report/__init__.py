@@ -1,1 +1,1 @@
-"""One HTML file that shows a run."""
+"""This package shows the results of a run in one HTML file."""

@@ -1,4 +1,4 @@
-"""The report's pictures, as PNG bytes."""
+"""These functions draw the report's figures, and return them as PNG bytes."""
 
 import io
 import warnings
@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from tssl.datasets.folds import VALIDATION
 from tssl.metrics.names import heading
 
 _MAX_NAMED = 40
@@ -30,9 +31,10 @@ def curves(history: list[dict[str, Any]], scores: list[str]) -> bytes:
     shown = [name for name in titles if name in history[0]["train"]]
     figure = Figure((3.4 * len(shown), 2.8), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
-        for side in ("train", "unseen"):
-            if points := [(line["step"], line[side][name]) for line in history if name in line.get(side, {})]:
-                axes.plot(*zip(*points, strict=True), "o-", ms=3, label=f"{side} videos")
+        for split in ("train", VALIDATION):
+            points = [(line["step"], line[split][name]) for line in history if name in line.get(split, {})]
+            if points:
+                axes.plot(*zip(*points, strict=True), "o-", ms=3, label=f"{split} videos")
         axes.set(title=titles[name], xlabel="step")
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)
@@ -44,9 +46,8 @@ def confusion(counts: list[list[int]], classes: list[str]) -> bytes:
     figure = Figure((8, 7), layout="constrained")
     axes = figure.subplots()
     shares = 100 * matrix / np.maximum(1, matrix.sum(1, keepdims=True))
-    figure.colorbar(
-        axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), shrink=0.7, label="% of the true class"
-    )
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+    figure.colorbar(image, shrink=0.7, label="% of the true class")
     axes.set(xlabel="the probe's class", ylabel="true class")
     if named:
         names: Any = (range(len(classes)), list(map(_short, classes)))
@@ -59,34 +60,23 @@ def confusion(counts: list[list[int]], classes: list[str]) -> bytes:
 
 
 def embedding_maps(vectors: dict[str, np.ndarray], labels: list[str]) -> bytes:
-    """t-SNE of each feature. The 30 commonest labels get a mark of their own, and the rest are grey."""
+    """Draw a t-SNE map of each feature. The 30 commonest labels get their own marks; the rest are grey."""
     from sklearn.manifold import TSNE
 
-    figure = Figure((11, 5), layout="constrained")
+    figure, palette = Figure((11, 5), layout="constrained"), colormaps["tab10"]
     common = sorted(label for label, _ in Counter(filter(None, labels)).most_common(30))
     for axes, (name, rows) in zip(figure.subplots(1, len(vectors)), vectors.items(), strict=True):
         mapper = TSNE(perplexity=min(30, (len(rows) - 1) / 3), max_iter=400, init="random", random_state=0)
         points = mapper.fit_transform(rows)
         axes.scatter(*points[~np.isin(labels, common)].T, s=12, color="0.6")
-        marks = [
-            axes.scatter(
-                *points[np.array(labels) == label].T,
-                s=16,
-                color=colormaps["tab10"](n % 10),
-                marker="o^s"[n // 10],
-                lw=0,
-            )
-            for n, label in enumerate(common)
-        ]
+        marks = []
+        for n, label in enumerate(common):
+            x, y = points[np.array(labels) == label].T
+            marks.append(axes.scatter(x, y, s=16, color=palette(n % 10), marker="o^s"[n // 10], lw=0))
         axes.set(title=name, xticks=[], yticks=[])
     if common:
-        legend = figure.legend(
-            marks,
-            [" " + _short(label) for label in common],
-            loc="outside right center",
-            fontsize=7,
-            frameon=False,
-        )
+        names = [" " + _short(label) for label in common]
+        legend = figure.legend(marks, names, loc="outside right center", fontsize=7, frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
     return _png(figure)

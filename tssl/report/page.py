@@ -1,4 +1,4 @@
-"""The report: scores, curves, a confusion matrix, maps and neighbours, in one file that loads nothing."""
+"""The report shows scores, curves, a confusion matrix, maps and neighbours in one self-contained file."""
 
 import base64
 import json
@@ -52,32 +52,27 @@ def _image(data: bytes, kind: str, alt: str) -> str:
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]], style: str = "") -> str:
-    """The header is text; the cells are HTML."""
+    """Return an HTML table. The header is escaped here, but the cells must be HTML already."""
     body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
     return f'<table class="{style}"><tr>{"".join(f"<th>{escape(h)}</th>" for h in header)}</tr>{body}</table>'
 
 
 def _scores(scores: dict[str, Any]) -> Iterator[str]:
     def cell(feature: str, key: str) -> str:
-        span = scores["intervals"][feature].get(key)
-        return f"{scores['features'][feature][key]:.1f}" + (
-            " <small>({:.0f} to {:.0f})</small>".format(*span) if span else ""
-        )
+        text, span = f"{scores['features'][feature][key]:.1f}", scores["intervals"][feature].get(key)
+        return text + " <small>({:.0f} to {:.0f})</small>".format(*span) if span else text
 
     features = list(scores["features"])
     yield f"<h2>Scores</h2><p>{escape(scores['protocol'])}. Percent, with 95% intervals.</p>"
-    yield _table(
-        ["", *features],
-        ([escape(heading(key)), *(cell(f, key) for f in features)] for key in scores["features"]["fused"]),
-    )
+    rows = ([escape(heading(key)), *(cell(f, key) for f in features)] for key in scores["features"]["fused"])
+    yield _table(["", *features], rows)
     if (pretext := scores.get("pretext", {})).get("videos"):
         yield f"<p>On {pretext['videos']:,} unseen query videos: {escape(pretext_text(pretext))}.</p>"
     yield from (f"<p><b>{sentence}</b></p>" for sentence in leak_sentences(scores))
     if "confusion" in scores:
         yield "<h2>Confusion of the linear probe on the fused feature</h2>"
-        yield _image(
-            figures.confusion(scores["confusion"]["fused"], scores["classes"]), "png", "confusion matrix"
-        )
+        matrix = figures.confusion(scores["confusion"]["fused"], scores["classes"])
+        yield _image(matrix, "png", "confusion matrix")
 
 
 def _neighbours(
@@ -85,32 +80,27 @@ def _neighbours(
     rows: list[Row],
     vectors: dict[str, np.ndarray],
     gallery: np.ndarray,
-    asked: np.ndarray,
+    queries: np.ndarray,
 ) -> str:
-    found = {}
+    """Return a table that shows each query beside its nearest gallery videos under each feature."""
+    hits: dict[tuple[int, str], list[tuple[int, float]]] = {}  # (query, feature) to (row, cosine) pairs
     for name, each in vectors.items():
-        scores, near = VectorStore.over(each[gallery]).search(each[asked], _NEIGHBOURS + 1)
-        pairs = (
-            zip(gallery[row].tolist(), score.tolist(), strict=True)
-            for row, score in zip(near, scores, strict=True)
-        )
-        found[name] = [
-            [hit for hit in hits if hit[0] != query][:_NEIGHBOURS]
-            for query, hits in zip(asked, pairs, strict=True)
-        ]
+        cosines, nearest = VectorStore.over(each[gallery]).search(each[queries], _NEIGHBOURS + 1)
+        for query, found, scores in zip(queries.tolist(), gallery[nearest], cosines, strict=True):
+            pairs = zip(found.tolist(), scores.tolist(), strict=True)
+            hits[query, name] = [(row, score) for row, score in pairs if row != query][:_NEIGHBOURS]
 
     def strip(row: int) -> str:
         video = rows[row].video
         times = cache.timestamps(video)
         try:
             chosen = times[[0, len(times) // 2, -1]].tolist()
-            return _image(
-                isolated_call(previews.poster, cache.source(video), chosen, 120), "jpeg", "three frames"
-            )
+            poster = isolated_call(previews.poster, cache.source(video), chosen, 120)
+            return _image(poster, "jpeg", "three frames")
         except VideoError:
             return "<small>No picture: the video has moved, or its tokens were imported.</small>"
 
-    shown = list({*asked.tolist(), *(row for each in found.values() for hits in each for row, _ in hits)})
+    shown = list({*queries.tolist(), *(row for found in hits.values() for row, _ in found)})
     with ThreadPoolExecutor(core_count()) as pool:
         strips = dict(zip(shown, pool.map(strip, shown), strict=True))
 
@@ -122,28 +112,25 @@ def _neighbours(
         caption = f'<figcaption title="{escape(text)}">{mark}{escape(text)}</figcaption>'
         return f'<figure class="{style}">{strips[row]}{caption}</figure>'
 
-    lines = (
-        [
-            figure(query, None, query),
-            *("".join(figure(*hit, query) for hit in found[name][n]) for name in found),
-        ]
-        for n, query in enumerate(asked.tolist())
-    )
-    return _table(["query", *(f"{name} neighbours" for name in found)], lines, "near")
+    lines = []
+    for query in queries.tolist():
+        cells = ("".join(figure(*hit, query) for hit in hits[query, name]) for name in vectors)
+        lines.append([figure(query, None, query), *cells])
+    return _table(["query", *(f"{name} neighbours" for name in vectors)], lines, "near")
 
 
 def write_report(
     path: PathLike, cache: FeatureCache, head: Head | None, scored: Evaluation | None = None
 ) -> None:
-    """Without scores, the report shows a sample of the collection."""
+    """Write the report. Without scores, it shows a sample of the collection."""
     check_target(path)
     if scored:
         rows, components = scored.protocol.rows, scored.components
-        gallery, asked = map(np.flatnonzero, scored.protocol.folds[0])
+        gallery, queries = map(np.flatnonzero, scored.protocol.folds[0])
     else:
         rows = [Row(video) for video in sorted(cache.video_ids, key=fingerprint)[:_UNLABELLED]]
         components = cache_components(cache, [row.video for row in rows], head)
-        gallery = asked = np.arange(len(rows))
+        gallery = queries = np.arange(len(rows))
     mixes, rng = feature_mixes(head, cache), np.random.default_rng(0)
     vectors = {name: fuse(components, mixes[name], gallery) for name in ("static", "fused")}
     about = "{videos:,} videos, {frames:,} frames; {encoder} in {precision}".format(**cache.info())
@@ -155,14 +142,11 @@ def write_report(
         parts += ["<h2>Training the head</h2>", _image(curves, "png", "training curves")]
     if len(rows) >= 5:
         some = rng.permutation(len(rows))[:_MAPPED]
-        maps = figures.embedding_maps(
-            {n: v[some] for n, v in vectors.items()}, [rows[r].label.partition("|")[0] for r in some]
-        )
-        parts += [
-            f"<h2>Map</h2><p>t-SNE of {len(some):,} videos.</p>",
-            _image(maps, "png", "maps of the embeddings"),
-        ]
+        labels = [rows[row].label.partition("|")[0] for row in some]
+        maps = figures.embedding_maps({name: each[some] for name, each in vectors.items()}, labels)
+        parts += [f"<h2>Map</h2><p>t-SNE of {len(some):,} videos.</p>"]
+        parts += [_image(maps, "png", "maps of the embeddings")]
     parts += ["<h2>Neighbours</h2><p>Random queries. A video shows its first, middle and last frame.</p>"]
-    parts += [_neighbours(cache, rows, vectors, gallery, rng.permutation(asked)[:_QUERIES])]
+    parts += [_neighbours(cache, rows, vectors, gallery, rng.permutation(queries)[:_QUERIES])]
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     write_file(Path(path), "\n".join(parts).encode(errors="backslashreplace"))
