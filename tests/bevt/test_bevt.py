@@ -61,9 +61,9 @@ def test_the_loss_and_its_gradients_are_those_of_logits_at_every_position(
             (streams.image, model.image, 1, 1),
             (streams.video, model.video, 0, 0.5),
         ):
-            crops, draw = task.loader.crops(task._numbered(batch))
+            crops, plan = task.loader.crops(task._numbered(batch))
             losses = []
-            for clip, mask in zip(crops[:, 0], torch.from_numpy(draw.targets["mask"][:, 0]), strict=True):
+            for clip, mask in zip(crops[:, 0], torch.from_numpy(plan.targets["mask"][:, 0]), strict=True):
                 patches = model.encoder.patches(clip[None])
                 hidden = F.interpolate(mask[None].float(), patches.shape[2:4])[..., None]
                 maps = model.encoder.maps(patches * (1 - hidden) + stream.mask_token * hidden)
@@ -83,7 +83,7 @@ def test_the_loss_and_its_gradients_are_those_of_logits_at_every_position(
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
-def test_it_learns_to_beat_the_commonest_token_on_unseen_videos(tmp_path, encoder):
+def test_it_learns_to_beat_the_commonest_token_on_validation_videos(tmp_path, encoder):
     from tssl.video.writer import write_video
 
     for number in range(24):
@@ -145,8 +145,9 @@ def test_fine_tuning_takes_the_video_model_and_stores_one(tmp_path, trained, cli
     before, after = (load_model(str(path)) for path in (trained.video, result.path))
     assert (after.kind, after.frames, after.fps, result.scores["videos"]) == (before.kind, 8, before.fps, 6)
     assert not torch.equal(*(list(model.parameters())[-1] for model in (before, after)))
-    (chances,) = tssl.Classifier.load(tmp_path).predict(clips / "videos/rise/rise_00.mp4").chances.values()
-    assert sum(chances.values()) == pytest.approx(1)
+    predicted = tssl.Classifier.load(tmp_path).predict(clips / "videos/rise/rise_00.mp4")
+    (probabilities,) = predicted.chances.values()
+    assert sum(probabilities.values()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -186,16 +187,8 @@ def test_the_command_takes_dall_e_and_a_folder_of_images(tmp_path, few, encoder,
     for number, name in enumerate(["cat.JPG", "dog.png", "bird.webp"]):
         Image.new("L" if number else "CMYK", (40 + number, 30), 60 * number).save(images / name)
     (images / "cut.jpg").write_bytes(b"\xff\xd8")
-    arguments = (
-        "pretrain-masked",
-        few,
-        "--out",
-        tmp_path / "out",
-        "--encoder",
-        encoder,
-        "--images",
-        images.parent,
-    )
+    arguments = "pretrain-masked", few, "--out", tmp_path / "out", "--encoder", encoder
+    arguments += "--images", images.parent
     arguments += "--preset", "paper", "--steps", 2, "--set", "frames=2", "--set", "mixed_precision=false"
     arguments += "--set", "batch=2", "--set", "image_batch=2"
     done = command(capsys, *arguments, "--tokenizer", tmp_path / "encoder.pkl")
@@ -225,13 +218,8 @@ def test_the_lambda_study_trains_a_video_model_for_each_weight(tmp_path, finishe
     options = QUICK | {"steps": 1, "precision": "fp32"}
     table = clips / "dataset.csv"
     result = tssl.ablate(finished / "cache", table, tmp_path, study="bevt-lambda", seeds=1, jobs=1, **options)
-    assert [row[0] for row in result.cells()[1:]] == [
-        "static",
-        "drift",
-        "lambda 0.5",
-        "lambda 1.0",
-        "lambda 2.0",
-    ]
+    names = [row[0] for row in result.cells()[1:]]
+    assert names == ["static", "drift", "lambda 0.5", "lambda 1.0", "lambda 2.0"]
     stored = [json.loads(path.read_text()) for path in tmp_path.glob("encoders/*/encoder.json")]
     assert sorted(manifest["asked"]["video_weight"] for manifest in stored) == [0.5, 1, 2]
     seen = {

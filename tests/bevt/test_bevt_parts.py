@@ -56,8 +56,8 @@ def test_a_tube_is_one_mask_over_half_to_all_of_a_clip():
 def test_the_copied_token_is_from_a_nearest_visible_position(seed):
     mask = tube_mask(np.random.default_rng(seed), 4, 5, 0.5)
     copied = nearest_visible(np.arange(100).reshape(4, 5, 5), mask).ravel()
-    places = np.argwhere(np.ones_like(mask))
-    distances = np.linalg.norm(places[:, None] - places, axis=-1)
+    positions = np.argwhere(np.ones_like(mask))
+    distances = np.linalg.norm(positions[:, None] - positions, axis=-1)
     np.testing.assert_allclose(distances[range(100), copied], distances[:, ~mask.ravel()].min(1))
     assert not mask.ravel()[copied].any()
 
@@ -105,10 +105,8 @@ def test_the_video_stream_starts_with_the_image_stream_s_predictions(starts, kin
 @BOTH
 def test_priming_starts_from_a_flat_patch_and_the_nearest_class_mean(starts, kind):
     model, dark = MaskedModel(as_backbone(load_encoder(starts[kind])), 3), torch.arange(8) % 2
-    crops, tokens = (
-        (pixels(8) // 16 + 200 * dark.view(-1, 1, 1, 1)).byte(),
-        dark.view(8, 1, 1).expand(8, 4, 4),
-    )
+    crops = (pixels(8) // 16 + 200 * dark.view(-1, 1, 1, 1)).byte()
+    tokens = dark.view(8, 1, 1).expand(8, 4, 4)
     model.prime(crops, tokens)
     everything, flat = torch.ones(8, 1, 4, 4, dtype=torch.bool), crops[:, ::8, ::8].float().mean((0, 1, 2))
 
@@ -136,7 +134,7 @@ def test_the_codebook_finds_kinds_of_patch_and_assigns_by_cosine(starts, kind):
 
 @pytest.fixture(scope="module")
 def vae():
-    """The makers' architecture at its smallest, with random weights."""
+    """Return the makers' architecture at its smallest, with random weights."""
     torch.manual_seed(0)
     return dall_e.Encoder(n_hid=64, n_blk_per_group=1, vocab_size=512)
 

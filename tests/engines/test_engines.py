@@ -178,7 +178,7 @@ def test_converting_disturbs_no_thread_that_uses_or_converts_the_encoder(encoder
 
 
 def test_auto_ends_on_openvino_int8_for_the_default_architecture(tmp_path, monkeypatch):
-    """It has three of the twelve blocks, and int8 is taken to be the fastest, since tests time nothing."""
+    """The encoder has three of the twelve blocks, and int8 counts as fastest, since tests time nothing."""
     architecture = DEFAULT_ENCODER.partition(".")[0]
     encoder = save_encoder(tmp_path / "encoder", architecture, {"depth": 3}, size=224, gain=1)
     monkeypatch.setattr(choice, "MIN_CROPS_TO_CONVERT", 0)

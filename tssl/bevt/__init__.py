@@ -1,1 +1,1 @@
-"""BEVT: pretraining a video transformer to predict the visual tokens of masked patches."""
+"""BEVT pretrains a video transformer to predict the visual tokens of masked patches."""

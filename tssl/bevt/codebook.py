@@ -1,4 +1,4 @@
-"""The default tokenizer: k-means over a frozen encoder's patch tokens, fitted on the user's frames."""
+"""The default tokenizer runs k-means on a frozen encoder's patch tokens of the user's frames."""
 
 import numpy as np
 import torch
@@ -10,22 +10,22 @@ from tssl.engines.choice import float_engine
 from tssl.video import render
 
 VOCABULARY = 1024
-_PATCHES_A_TOKEN, _MOST_PATCHES = 96, 2**20  # that k-means sees
-_COARSEST = 16  # pixels a patch
+_PATCHES_PER_TOKEN, _MAX_PATCHES = 96, 2**20  # These limit how many patches k-means sees.
+_MAX_STRIDE = 16  # pixels per patch
 
 
 class Codebook(nn.Module):
-    """[crop, size, size, 3] uint8 to [crop, grid, grid]: the nearest centroid to each patch, by cosine."""
+    """Map [crop, size, size, 3] uint8 to [crop, grid, grid], each patch's nearest centroid by cosine."""
 
     mean: Tensor
     centroids: Tensor
 
     def __init__(self, encoder: FrameEncoder, grid: int, vocabulary: int) -> None:
-        """It reads the last layer that is as fine as the grid, or as a ViT's patches."""
+        """Use the last layer that is as fine as the grid, or as a ViT's patches."""
         super().__init__()
         layers = patch_layers(encoder)
         strides = [layers[number]["reduction"] for number in range(len(layers))]
-        limit = max(min(strides), min(_COARSEST, encoder.info.image_size // grid))
+        limit = max(min(strides), min(_MAX_STRIDE, encoder.info.image_size // grid))
         layer = max(number for number, stride in enumerate(strides) if stride <= limit)
         self.size, self.vocabulary, self.grid = grid * strides[layer], vocabulary, grid
         self.patches = PatchEncoder(encoder, self.size, self.size, layer + 1)
@@ -34,10 +34,10 @@ class Codebook(nn.Module):
 
     @property
     def crops_to_fit(self) -> int:
-        return -(-min(_PATCHES_A_TOKEN * self.vocabulary, _MOST_PATCHES) // self.grid**2)
+        return -(-min(_PATCHES_PER_TOKEN * self.vocabulary, _MAX_PATCHES) // self.grid**2)
 
     def fit(self, crops: Tensor, precision: str, device: torch.device, seed: int) -> dict[str, Tensor]:
-        """The mean and the centroids."""
+        """Run k-means on the patches of these crops, and return their mean and the centroids."""
         import faiss
 
         engine = float_engine(self.patches, self.size, precision, device, len(crops))

@@ -1,4 +1,4 @@
-"""DALL-E's discrete VAE as a tokenizer, through its makers' `dall-e` package."""
+"""Use DALL-E's discrete VAE as a tokenizer, through its makers' `dall-e` package."""
 
 from pathlib import Path
 from typing import Any
@@ -7,31 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from tssl._core.errors import TsslError
-from tssl.encoders.checkpoints import fit_faults, read_checkpoint
+from tssl.encoders.checkpoints import read_checkpoint, state_mismatches
 
-STRIDE = 8  # pixels a token: 256 px give 32 x 32
+STRIDE = 8  # pixels per token: 256 px give 32 x 32
 _WAY_OUT = "give DALL-E's encoder.pkl, or its state_dict"
 
 
 class _Inert:
-    """Stands in for each class in the makers' pickled module, so that reading it runs none of them."""
+    """This stands in for each class in the makers' pickled module, so that reading it runs none of them."""
 
 
 _PICKLED = [
-    (_Inert, name)
-    for name in (
-        *(
-            f"dall_e.{part}coder.{part.title()}coder{block}"
-            for part in ("en", "de")
-            for block in ("", "Block")
-        ),
-        "dall_e.utils.Conv2d",
-        "torch.nn.modules.activation.ReLU",
-        "torch.nn.modules.container.Sequential",
-        "torch.nn.modules.linear.Identity",
-        "torch.nn.modules.pooling.MaxPool2d",
-        "torch.nn.modules.upsampling.Upsample",
-    )
+    (_Inert, "dall_e.encoder.Encoder"),
+    (_Inert, "dall_e.encoder.EncoderBlock"),
+    (_Inert, "dall_e.decoder.Decoder"),
+    (_Inert, "dall_e.decoder.DecoderBlock"),
+    (_Inert, "dall_e.utils.Conv2d"),
+    (_Inert, "torch.nn.modules.activation.ReLU"),
+    (_Inert, "torch.nn.modules.container.Sequential"),
+    (_Inert, "torch.nn.modules.linear.Identity"),
+    (_Inert, "torch.nn.modules.pooling.MaxPool2d"),
+    (_Inert, "torch.nn.modules.upsampling.Upsample"),
 ]
 
 
@@ -44,7 +40,7 @@ def _state(stored: Any) -> Any:
 
 
 class DalleTokens(nn.Module):
-    """[crop, size, size, 3] uint8 to [crop, size / 8, size / 8] tokens."""
+    """Map [crop, size, size, 3] uint8 to [crop, size / 8, size / 8] tokens."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -62,11 +58,10 @@ class DalleTokens(nn.Module):
             self.encoder = dall_e.Encoder(n_hid=hidden, n_blk_per_group=blocks, vocab_size=self.vocabulary)
         except AttributeError, KeyError, TypeError, ZeroDivisionError:
             raise TsslError(f"{path} holds no encoder of DALL-E; {_WAY_OUT}") from None
-        if faults := fit_faults(state, self.encoder.state_dict()):
-            cause = (
-                "is DALL-E's decoder" if self.vocabulary == 6 else f"does not fit DALL-E's encoder: {faults}"
-            )
-            raise TsslError(f"{path} {cause}; {_WAY_OUT}")
+        if faults := state_mismatches(state, self.encoder.state_dict()):
+            if self.vocabulary == 6:
+                raise TsslError(f"{path} is DALL-E's decoder; {_WAY_OUT}")
+            raise TsslError(f"{path} does not fit DALL-E's encoder: {faults}; {_WAY_OUT}")
         self.encoder.load_state_dict(state)
         self._map_pixels = dall_e.map_pixels
         self.eval().requires_grad_(False)

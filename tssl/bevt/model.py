@@ -1,4 +1,4 @@
-"""The two streams: one backbone, and for each a mask token and a decoder."""
+"""The image and video streams share one backbone, and each has its own mask token and decoder."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _SHARPNESS = 16.0  # the first logits are about this many times a cosine
 
 
 def _finer(x: Tensor, side: int) -> Tensor:
-    """[clip, time, row, column, side * side * dim] to a map that is `side` times as fine."""
+    """Rearrange [clip, time, row, column, side * side * dim] into a map that is `side` times as fine."""
     return x.unflatten(-1, (side, side, -1)).transpose(3, 4).flatten(4, 5).flatten(2, 3)
 
 
@@ -50,7 +50,7 @@ class _Stream(nn.Module):
         self.classify = nn.Linear(fine, vocabulary)
 
     def rows(self, maps: list[Tensor], wanted: Tensor) -> Tensor:
-        """[wanted position, frame of its patch, dim]: what is classified."""
+        """Return the features to classify, as [wanted position, frame of its patch, dim]."""
         return self.upsample(maps, wanted) if self.upsample else maps[0][wanted][:, None]
 
 
@@ -72,7 +72,7 @@ class MaskedModel(nn.Module):
 
     @torch.no_grad()
     def prime(self, crops: Tensor, tokens: Tensor) -> None:
-        """Start the image stream where a pretrained encoder is at home, given some crops and their tokens.
+        """Initialise the image stream to suit a pretrained encoder, given some crops and their tokens.
 
         The mask token is a patch of their mean colour: zeros would garble even the visible patches.
         Each token's weights point to the mean feature of the unmasked patches that have it.
@@ -97,7 +97,7 @@ class MaskedModel(nn.Module):
         self.video.load_state_dict(self.video.state_dict() | self.image.state_dict())
 
     def forward(self, clips: Tensor, mask: Tensor) -> Tensor:
-        """[masked position, frame of its patch, token] logits. Images are clips of one frame.
+        """Return [masked position, frame of its patch, token] logits. Images are clips of one frame.
 
         `clips` is [clip, frame, size, size, 3] uint8, and `mask` is [clip, time, grid, grid].
         """

@@ -1,4 +1,4 @@
-"""`tssl pretrain-masked`: the image stream alone, then both streams together."""
+"""`tssl pretrain-masked` trains the image stream alone, and then both streams together."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,9 +81,8 @@ def make_streams(
             model.prime(crops, tokens)
         image = StreamObjective(tokenizer, 1, model, image_loader, for_images, window)
         video = StreamObjective(tokenizer, backbone.frames, model, clip_loader, settings, window)
-        yield TwoStreams(
-            model, image, video, settings.video_weight, (for_images.steps or 0) * settings.accumulate
-        )
+        first_batch = (for_images.steps or 0) * settings.accumulate
+        yield TwoStreams(model, image, video, settings.video_weight, first_batch)
 
 
 def _train_phases(streams: TwoStreams, run: TrainingRun) -> dict[str, Any]:
@@ -113,11 +112,9 @@ def pretrain_masked(
     `backbone` is "swin" or "timesformer", and `images` is a folder to use in place of the videos' frames.
     `tokenizer` is DALL-E's encoder file, or a module from [image, 3, size, size] in [0, 1] to token maps.
     """
-    settings, run, sources = (
-        MaskedSettings.of(options),
-        TrainingRun(out, "encoder", options),
-        find_videos(videos),
-    )
+    settings = MaskedSettings.of(options)
+    run = TrainingRun(out, "encoder", options)
+    sources = find_videos(videos)
     rows = enough_rows(train_rows(dataset, [source.id for source in sources], run.progress), settings)
     pictures, image_rows = _image_rows(options.get("images"), settings)
     start, own = Start.load(options, out), options.get("tokenizer")
@@ -135,9 +132,8 @@ def pretrain_masked(
     if pictures:
         stills = Collection(sources_of(image_rows, pictures), start.spec, first_phase, run.progress)
         stills.split(image_rows, settings.holdout, "images")
-    with make_streams(
-        model, tokenizer, clips, stills, settings, run.folder / CODEBOOK, run.resumes
-    ) as streams:
+    codebook = run.folder / CODEBOOK
+    with make_streams(model, tokenizer, clips, stills, settings, codebook, run.resumes) as streams:
         result = MaskedEncoder(run.folder, _train_phases(streams, run), stills.skipped | clips.skipped)
 
     def write() -> str:

@@ -1,4 +1,4 @@
-"""The tokenizer of a run: checked before anything is written, and fitted once the videos are known."""
+"""A run's tokenizer is checked before anything is written, and fitted once the videos are known."""
 
 from pathlib import Path
 from typing import Any
@@ -27,13 +27,9 @@ _VIDEOS_AT_ONCE = 32
 
 
 def choose_tokenizer(
-    given: Any,
-    backbone: VideoBackbone,
-    settings: MaskedSettings,
-    device: torch.device,
-    progress: Progress,
+    given: Any, backbone: VideoBackbone, settings: MaskedSettings, device: torch.device, progress: Progress
 ) -> tuple[Tokenizer, str]:
-    """The tokenizer, and what identifies it. A codebook has yet to be fitted."""
+    """Return the tokenizer and a string that identifies it. A codebook has yet to be fitted."""
     precision, grid = half_precision(device) if settings.mixed_precision else "fp32", backbone.grid
     if given is None:
         name = settings.codebook_encoder
@@ -56,13 +52,12 @@ def choose_tokenizer(
 
 
 def sample_crops(tokenizer: Tokenizer, loader: Loader, seed: int) -> Tensor:
-    """Enough for a codebook and for priming, from as many of the videos as may be. All ranks get the same."""
+    """Sample crops for a codebook and for priming from as many videos as possible. All ranks get the same."""
     book, rng, progress = tokenizer.module, np.random.default_rng(seed), loader.collection.progress
     count = book.crops_to_fit if isinstance(book, Codebook) else min(PRIMING_CROPS, tokenizer.vocabulary)
     videos = rng.permutation(loader.collection.splits["train"])[: max(2, count)]
-    frames = rng.integers(
-        loader.collection.clock.lengths[videos, None, None], size=(len(videos), -(-count // len(videos)), 1)
-    )
+    lengths = loader.collection.clock.lengths[videos, None, None]
+    frames = rng.integers(lengths, size=(len(videos), -(-count // len(videos)), 1))
     found = []
     with Phase(progress, "Sampling frames", "videos", len(videos)) as phase:
         for rows in np.array_split(np.arange(len(videos)), max(1, len(videos) // _VIDEOS_AT_ONCE)):

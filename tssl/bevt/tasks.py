@@ -1,4 +1,4 @@
-"""BEVT's objective: L_image + lambda x L_video, each a cross-entropy over the tokens at masked positions."""
+"""BEVT's loss is L_image + lambda x L_video, each a cross-entropy over the tokens at masked positions."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -19,12 +19,12 @@ from tssl.train.trainable import in_chunks
 
 
 def masked_tokens(tokens: Tensor, mask: Tensor) -> Tensor:
-    """Of [clip, frame, row, column] tokens, the [masked position, frame of its patch] to predict."""
+    """Select the [masked position, frame of its patch] targets from [clip, frame, row, column] tokens."""
     return tokens.unflatten(1, (mask.shape[1], -1)).permute(0, 1, 3, 4, 2)[mask]
 
 
 class StreamObjective(PixelObjective):
-    """One stream. That of the images has clips of one frame, and takes several from a video if it must."""
+    """This is one stream's loss. Images are clips of one frame, and several may come from one video."""
 
     measured_videos: ClassVar = {"train": 8, VALIDATION: 32}  # a clip is costly, and has hundreds of targets
 
@@ -41,12 +41,11 @@ class StreamObjective(PixelObjective):
         return BatchPlan(key, videos, clips, {"mask": masks})
 
     def inputs(self, crops: Tensor, plan: BatchPlan) -> tuple[Tensor, Tensor, Tensor]:
-        """This rank's clips, masks and tokens. In training, frames with nothing masked get no tokens."""
+        """Return this rank's clips, masks and tokens. In training, unmasked frames are not tokenized."""
         clips = crops.flatten(0, 1)
         mask = torch.from_numpy(plan.targets["mask"][ranks.own_rows(len(plan.videos))]).flatten(0, 1)
-        needed = mask.any((2, 3)).repeat_interleave(self.frames // mask.shape[1], 1) | (
-            plan.key in self.measured_videos
-        )
+        masked_frames = mask.any((2, 3)).repeat_interleave(self.frames // mask.shape[1], 1)
+        needed = masked_frames | (plan.key in self.measured_videos)
         tokens = torch.zeros(*clips.shape[:2], *mask.shape[2:], dtype=torch.long)
         with torch.autocast(self.device.type, enabled=False):
             tokens[needed] = self.tokenizer(clips[needed])
@@ -56,28 +55,28 @@ class StreamObjective(PixelObjective):
         clips, masks, tokens = inputs
 
         def sums(rows: Tensor) -> Tensor:
-            """[clip, 3]: its summed loss, right guesses, and masked tokens."""
+            """Return [clip, 3]: each clip's summed loss, correct predictions and masked tokens."""
             mask = masks[rows]
             logits, truth = self.model(clips[rows], mask).float(), masked_tokens(tokens[rows], mask)
             loss = F.cross_entropy(logits.flatten(0, 1), truth.flatten(), reduction="none").view_as(truth)
-            right = torch.zeros_like(loss) if self.model.training else logits.argmax(-1) == truth
-            each = torch.stack([loss, right, torch.ones_like(loss)], -1).sum(1)
+            correct = torch.zeros_like(loss) if self.model.training else logits.argmax(-1) == truth
+            each = torch.stack([loss, correct, torch.ones_like(loss)], -1).sum(1)
             return each.new_zeros(len(rows), 3).index_add(0, mask.nonzero()[:, 0], each)
 
         rows = torch.arange(len(clips), device=self.device)
         own = in_chunks(sums, rows, self.settings.checkpointing, self.frames)
-        loss, right, count = self._whole(own, plan).sum(0)
+        loss, correct, count = self._gathered(own, plan).sum(0)
         if self.model.training:
             return {"loss": loss / count}
-        return {"loss": loss / count, "accuracy": 100 * right / count} | self._baselines(tokens, plan)
+        return {"loss": loss / count, "accuracy": 100 * correct / count} | self._baselines(tokens, plan)
 
-    def _whole(self, own: Tensor, plan: BatchPlan) -> Tensor:
-        """A row for each clip of the whole batch."""
+    def _gathered(self, own: Tensor, plan: BatchPlan) -> Tensor:
+        """Gather a row for each clip of the whole batch from all ranks."""
         return ranks.gather(own.unflatten(0, (-1, plan.frames.shape[1])), len(plan.videos)).flatten(0, 1)
 
     def _baselines(self, own: Tensor, plan: BatchPlan) -> dict[str, float]:
-        """The accuracy of guessing the commonest of these very tokens, and of copying the nearest one."""
-        tokens, masks = self._whole(own, plan).cpu().numpy(), np.concatenate(plan.targets["mask"])
+        """Return the accuracy of guessing the commonest target, and of copying the nearest visible token."""
+        tokens, masks = self._gathered(own, plan).cpu().numpy(), np.concatenate(plan.targets["mask"])
         masks = masks.repeat(self.frames // masks.shape[1], 1)
         copied = np.stack(list(map(nearest_visible, tokens, masks, strict=True)))
         return {

@@ -1,4 +1,4 @@
-"""What every tokenizer is to training: a function from crops to maps of tokens."""
+"""To training, every tokenizer is a function from crops to maps of tokens."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,26 +53,23 @@ class _FromPixels(nn.Module):
 def own_tokenizer(
     module: Any, vocabulary: int | None, size: int, grid: int, device: torch.device
 ) -> tuple[Tokenizer, str]:
-    """A user's module from [image, 3, size, size] in [0, 1] to [image, grid, grid]; and its identity."""
+    """Wrap and identify a user's module from [image, 3, size, size] in [0, 1] to [image, grid, grid]."""
     if not (vocabulary := vocabulary or getattr(module, "vocabulary", None)):
         raise SettingError(
             "the tokenizer has no `vocabulary` attribute; pass vocabulary=, its number of tokens"
         )
     check_range("vocabulary", vocabulary, 2, MAX_VOCABULARY)
-    wrapped, expected = (
-        _FromPixels(module).cpu(),
-        f"[2, 3, {size}, {size}] images to [2, {grid}, {grid}] integers",
-    )
-    probe = torch.randint(
-        256, (2, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
-    )
+    wrapped = _FromPixels(module).cpu()
+    expected = f"[2, 3, {size}, {size}] images to [2, {grid}, {grid}] integers"
+    generator = torch.Generator().manual_seed(0)
+    example = torch.randint(256, (2, size, size, 3), dtype=torch.uint8, generator=generator)
     try:
         with torch.no_grad():
-            tokens = wrapped(probe)
-            found = list(tokens.shape), tokens.dtype
+            tokens = wrapped(example)
+            shape, dtype = list(tokens.shape), tokens.dtype
     except Exception as error:  # it is the user's code
         raise SettingError(f"the tokenizer must take {expected}, and failed: {first_line(error)}") from error
-    if found[0] != [2, grid, grid] or tokens.is_floating_point():
-        raise SettingError(f"the tokenizer must take {expected}; it gave {found[0]} of {found[1]}")
+    if shape != [2, grid, grid] or tokens.is_floating_point():
+        raise SettingError(f"the tokenizer must take {expected}; it gave {shape} of {dtype}")
     weights = [value.double().sum().item() for value in module.state_dict().values()]
     return Tokenizer(wrapped, size, vocabulary, device), f"{code_name(module)} {fingerprint(weights)}"

@@ -1,4 +1,4 @@
-"""Other projects' ViT and Swin weights as timm models: DINO, iBOT, MUGS, EsViT and `transformers`."""
+"""Load the ViT and Swin weights of DINO, iBOT, MUGS, EsViT and `transformers` as timm models."""
 
 import argparse
 import math
@@ -19,7 +19,7 @@ from tssl._core.errors import TsslError, first_line
 
 type State = dict[str, Tensor]
 
-# Training checkpoints hold their options and a few NumPy numbers. Making these runs none of a file's code.
+# Training checkpoints hold their options and a few NumPy numbers. Unpickling these runs no foreign code.
 _SCALAR = np.float64().__reduce__()[0]
 _HARMLESS: list[Any] = [
     argparse.Namespace,
@@ -53,7 +53,7 @@ _FROM_TRANSFORMERS = {
 
 
 def read_checkpoint(path: Path, allowed: list[Any]) -> Any:
-    """Whatever the file holds. Of a pickle's classes, only tensors, containers and `allowed` are made."""
+    """Return what the file holds. A pickle may hold only tensors, containers and the `allowed` classes."""
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -72,18 +72,20 @@ def _read(path: Path, part: str) -> State:
     keys = list(stored) if isinstance(stored, dict) else []
     if part and part not in keys:
         raise TsslError(
-            f"{path} has no {part!r}, only {_some(keys)}; name one of those, or leave #{part} out"
+            f"{path} has no {part!r}, only {_abridged(keys)}; name one of those, or leave #{part} out"
         )
     inner = next((key for key in (part, "teacher", "state_dict", "model", "student") if key in keys), None)
     state = stored[inner] if inner else stored
     if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
-        raise TsslError(f"{path} is no state_dict; it has {_some(keys)}. Choose one with {path.name}#NAME")
+        raise TsslError(
+            f"{path} is no state_dict; it has {_abridged(keys)}. Choose one with {path.name}#NAME"
+        )
     return state
 
 
 def _timm_names(stored: State) -> State:
     state = {}
-    old_swin = any("layers.0.downsample" in key for key in stored)  # timm starts a stage with it
+    old_swin = any("layers.0.downsample" in key for key in stored)  # In timm, this starts stage 1.
     for key, value in stored.items():
         key = _PREFIXES.sub("", str(key))
         for pattern, replacement in _FROM_TRANSFORMERS.items():
@@ -103,7 +105,7 @@ def _count(state: State, prefix: str) -> int:
 
 
 def _architecture(state: State, heads: Any) -> tuple[str, dict[str, Any]]:
-    """timm's name and arguments, from the shapes. A ViT's do not show its number of heads."""
+    """Infer timm's model name and arguments from the shapes, which do not show a ViT's number of heads."""
     width, _, patch, _ = state["patch_embed.proj.weight"].shape
     arguments: dict[str, Any] = {"embed_dim": width, "patch_size": patch}
     if "cls_token" in state:
@@ -127,23 +129,24 @@ def _architecture(state: State, heads: Any) -> tuple[str, dict[str, Any]]:
     }
 
 
-def _some(keys: list[Any]) -> str:
+def _abridged(keys: list[Any]) -> str:
     return ", ".join(map(str, keys[:4])) + f" and {len(keys) - 4} more" * (len(keys) > 4) or "nothing"
 
 
-def fit_faults(state: State, wanted: State) -> str:
+def state_mismatches(state: State, wanted: State) -> str:
+    """Describe how the names and shapes in `state` differ from those wanted, or return "" if they match."""
     faults = {
         "lacks": [key for key in wanted if key not in state],
         "has no place for": [key for key in state if key not in wanted],
         "has other shapes in": [
-            key for key in wanted if state.get(key, wanted[key]).shape != wanted[key].shape
+            key for key in wanted if key in state and state[key].shape != wanted[key].shape
         ],
     }
-    return "; ".join(f"it {fault} {_some(keys)}" for fault, keys in faults.items() if keys)
+    return "; ".join(f"it {fault} {_abridged(keys)}" for fault, keys in faults.items() if keys)
 
 
 def foreign_model(path: Path, part: str = "", config: dict[str, Any] | None = None) -> Any:
-    """The model in a checkpoint, or in its `part`. `config` is the config.json of a `transformers` model."""
+    """Load the model in a checkpoint or in its `part`. `config` is a `transformers` model's config.json."""
     config, state = config or {}, _timm_names(_read(path, part))
     if config and (config.get("model_type") not in _TRANSFORMERS or config.get("hidden_act") != "gelu"):
         raise TsslError(
@@ -154,22 +157,22 @@ def foreign_model(path: Path, part: str = "", config: dict[str, Any] | None = No
     except (KeyError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise TsslError(
-            f"{path} is no ViT or Swin that tssl knows ({cause}; it has {_some(list(state))}); "
+            f"{path} is no ViT or Swin that tssl knows ({cause}; it has {_abridged(list(state))}); "
             "save it with timm.models.save_for_hf, and give that folder"
         ) from None
-    described = path.with_name("preprocessor_config.json")
-    if config and not described.is_file():
+    processor = path.with_name("preprocessor_config.json")
+    if config and not processor.is_file():
         raise TsslError(
-            f"{described} is missing, and gives the pixels' mean; save the image processor there too"
+            f"{processor} is missing, and gives the pixels' mean; save the image processor there too"
         )
-    pixels = read_json(described) if config else {}
+    pixels = read_json(processor) if config else {}
     preprocessing = {
         "mean": pixels.get("image_mean", IMAGENET_DEFAULT_MEAN),
         "std": pixels.get("image_std", IMAGENET_DEFAULT_STD),
         "input_size": (3, arguments["img_size"], arguments["img_size"]),
     }
     model = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=preprocessing, **arguments)
-    if faults := fit_faults(state, model.state_dict()):
+    if faults := state_mismatches(state, model.state_dict()):
         raise TsslError(f"{path} does not fit timm's model: {faults}. Give a whole ViT or Swin checkpoint")
     model.load_state_dict(state)
     return model

@@ -1,4 +1,4 @@
-"""From an encoder's name to its files: a folder, a checkpoint, a timm name or a Hugging Face id."""
+"""Find the files of an encoder that is given as a folder, a checkpoint, a timm name or a Hugging Face id."""
 
 import difflib
 import os
@@ -17,8 +17,8 @@ from tssl._core.progress import Progress
 from tssl.encoders.info import DEFAULT_ENCODER
 
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
-VIDEO_MODEL = "video"  # the folder of one, inside that of its image stream
-METADATA = "videos.json"  # of the videos that a run on pixels has read
+VIDEO_MODEL = "video"  # A video model is stored in this subfolder of its image stream's folder.
+METADATA = "videos.json"  # This file describes the videos that a run on pixels has read.
 _HUB_ID = re.compile(r"(hf[-_]hub:)?(?P<id>(?P<owner>\w[\w.-]*)/[\w.-]+)")
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".tar", ".bin", ".safetensors")
 
@@ -37,14 +37,14 @@ class EncoderFiles:
 
     def copy_to(self, folder: Path) -> None:
         folder.mkdir()
-        beside = self.config and self.config.with_name("preprocessor_config.json")
-        for file in (self.weights, self.config, beside):
+        processor = self.config and self.config.with_name("preprocessor_config.json")
+        for file in (self.weights, self.config, processor):
             if file and file.exists():
                 shutil.copyfile(file, folder / file.name)
 
 
 def local_files(name: str) -> EncoderFiles | None:
-    """The files of a name that is a path on this machine."""
+    """Return the encoder's files if `name` is a path on this machine, and None otherwise."""
     path = Path(os.path.abspath(name))
     if not name or not path.exists():
         file, _, part = name.rpartition("#")
@@ -60,7 +60,7 @@ def local_files(name: str) -> EncoderFiles | None:
 
 
 def video_model(name: str) -> dict[str, Any] | None:
-    """The "backbone", "frames" and "fps" of a video model, if `name` is the folder of one."""
+    """Return the "backbone", "frames" and "fps" of the video model in the folder `name`, if it holds one."""
     config = read_json(path) if name and os.path.isfile(path := Path(name, CONFIG)) else None
     return config.get("video") if isinstance(config, dict) else None
 
@@ -70,9 +70,8 @@ def trained_on(name: str, weights: str) -> tuple[str, ...]:
     if not (os.path.isabs(name) and os.path.exists(name)):
         return ()
     file = Path(name, WEIGHTS) if os.path.isdir(name) else Path(name)
-    for folder, kind in product(
-        file.parents[: 1 + (file.parent.name == VIDEO_MODEL)], ("encoder", "classifier")
-    ):
+    folders = file.parents[: 2 if file.parent.name == VIDEO_MODEL else 1]
+    for folder, kind in product(folders, ("encoder", "classifier")):
         if (folder / f"{kind}.json").is_file() and file.is_file() and file_digest(file) == weights:
             if "trained_on" in (manifest := read_manifest(folder, kind)):
                 return tuple(manifest["trained_on"])
@@ -83,7 +82,7 @@ def trained_on(name: str, weights: str) -> tuple[str, ...]:
 
 
 def _from_hub(repository: str, file: str, progress: Progress) -> Path:
-    """The network is used only for a file that is not on this machine yet."""
+    """Return the local path of a repository's file, and download it only if it is not on this machine."""
     import huggingface_hub
 
     cached = huggingface_hub.try_to_load_from_cache(repository, file)

@@ -1,4 +1,4 @@
-"""Loading a timm model as a function from uint8 crops to frame tokens."""
+"""Load a timm model as a function from uint8 crops to frame tokens."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +33,7 @@ def _has_plain_last_block(model: Any) -> bool:
 
 
 def _cls_through_last_block(block: Any, x: Tensor) -> Tensor:
-    """A ViT block for the CLS row alone. No other row of the last block is read, which saves 6%."""
+    """Run the last ViT block for the CLS row alone. No other row is read, and skipping them saves 6%."""
     attention = block.attn
     qkv = attention.qkv(block.norm1(x)).unflatten(-1, (3, attention.num_heads, -1))
     q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind(0)  # each [crop, head, patch, channel]
@@ -43,7 +43,7 @@ def _cls_through_last_block(block: Any, x: Tensor) -> Tensor:
 
 
 class FrameEncoder(nn.Module):
-    """The paper's F: [crop, size, size, 3] uint8 to [crop, dim]. Normalising is part of the graph."""
+    """This is the paper's F. It normalises [crop, size, size, 3] uint8 and maps it to [crop, dim]."""
 
     mean: Tensor
     std: Tensor
@@ -61,7 +61,7 @@ class FrameEncoder(nn.Module):
 
     @property
     def splits(self) -> bool:
-        """Whether `first_blocks` and `last_blocks` work."""
+        """Tell whether the model can be run in two halves, by `first_blocks` and `last_blocks`."""
         return self.info.pooling == "cls" and _has_plain_last_block(self.model)
 
     def normalised(self, crops: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class FrameEncoder(nn.Module):
         return self.model.fc_norm(x[:, 0]) if hasattr(self.model, "fc_norm") else x[:, 0]
 
     def save(self, folder: Path) -> None:
-        """As timm's two files."""
+        """Write the configuration and the weights in timm's format."""
         size = self.info.image_size
         timm.models.save_for_hf(
             self.model, str(folder), safe_serialization=True, data_config={"input_size": (3, size, size)}
@@ -113,6 +113,7 @@ def _create(files: EncoderFiles) -> Any:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Turn any failure inside the block into an error that names the encoder."""
     try:
         yield
     except TsslError:
@@ -124,6 +125,7 @@ def loading(name: str) -> Iterator[None]:
 
 
 def describe(files: EncoderFiles, model: Any, image_size: int | None) -> FrameEncoder:
+    """Freeze a timm model and wrap it with its preprocessing."""
     config = timm.data.resolve_model_data_config(model)
     size = image_size or config["input_size"][-1]
     if size == _DINOV2_SIZE and image_size is None and not files.weights.with_name("encoder.json").exists():
@@ -132,8 +134,8 @@ def describe(files: EncoderFiles, model: Any, image_size: int | None) -> FrameEn
         model.set_input_size(img_size=(size, size))
     model.eval().requires_grad_(False)
     pooling = "cls" if getattr(model, "cls_token", None) is not None else "pooled"
-    probe = torch.zeros(1, 3, size, size)
-    dim = (model.forward_features(probe) if pooling == "cls" else model(probe)).shape[-1]
+    example = torch.zeros(1, 3, size, size)
+    dim = (model.forward_features(example) if pooling == "cls" else model(example)).shape[-1]
     info = EncoderInfo(
         name=files.name,
         weights=files.digest(),
@@ -150,9 +152,9 @@ def describe(files: EncoderFiles, model: Any, image_size: int | None) -> FrameEn
 
 
 def load_encoder(name: str, image_size: int | None = None, progress: Progress = SILENT) -> FrameEncoder:
-    """A frozen encoder from a timm name, a Hugging Face id, a model's folder, or a checkpoint.
+    """Load a frozen encoder from a timm name, a Hugging Face id, a model's folder, or a checkpoint.
 
-    An `image_size` of 0 is the weights' own, even for DINOv2.
+    An `image_size` of 0 keeps the size that the weights were made for, even for DINOv2.
     """
     files = find_files(name, progress)
     with loading(name):

@@ -1,9 +1,9 @@
-"""What identifies an encoder, in a form that needs neither timm nor PyTorch."""
+"""Identify an encoder without importing timm or PyTorch."""
 
 from dataclasses import dataclass
 
 DEFAULT_ENCODER = "vit_small_patch16_224.dino"
-# Each video backbone, and the encoder that it starts from unless one is named.
+# Each video backbone starts from this image encoder unless another is named.
 BACKBONE_ENCODERS = {"timesformer": DEFAULT_ENCODER, "swin": "swin_tiny_patch4_window7_224.ms_in1k"}
 
 
@@ -26,5 +26,5 @@ class EncoderInfo:
 
     @property
     def frames(self) -> int:
-        """How many consecutive frames the encoder reads together."""
+        """Return how many consecutive frames the encoder reads together."""
         return int(self.pooling.removesuffix("-frame")) if self.pooling.endswith("-frame") else 1

@@ -1,4 +1,4 @@
-"""An encoder's patch tokens, for frames of any shape."""
+"""Compute an encoder's patch tokens for frames of any shape."""
 
 import copy
 from typing import Any
@@ -12,7 +12,7 @@ from tssl.encoders.image import FrameEncoder
 
 
 def _positions(stored: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
-    """A ViT's positions on another grid, by DINO's rule. timm's own gives a J&F 0.3 from DINO's script."""
+    """Resize a ViT's position embeddings as DINO does. timm's rule moves J&F by 0.3 from DINO's script."""
     if old == new:
         return stored
     prefix, grid = stored.split([stored.shape[1] - old[0] * old[1], old[0] * old[1]], dim=1)
@@ -22,14 +22,14 @@ def _positions(stored: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Te
 
 
 def patch_layers(encoder: FrameEncoder) -> Any:
-    """timm's description of each layer that gives patch tokens."""
+    """Return timm's description of each layer that gives patch tokens."""
     if not hasattr(encoder.model, "forward_intermediates"):
         raise TsslError(f"{encoder.info.name} gives no patch tokens; use a ViT, a Swin or a ResNet")
     return encoder.model.feature_info
 
 
 class PatchEncoder(nn.Module):
-    """[frame, height, width, 3] uint8 to [frame, row, column, dim], after the final norm."""
+    """Map [frame, height, width, 3] uint8 to [frame, row, column, dim] tokens, after the final norm."""
 
     def __init__(self, encoder: FrameEncoder, height: int, width: int, layer: int | None = None) -> None:
         """`layer` counts blocks (or timm's stages of a Swin or CNN) from 1; None is the last."""
@@ -58,5 +58,5 @@ class PatchEncoder(nn.Module):
 
 
 def patch_size(encoder: FrameEncoder) -> int:
-    """The side of a patch, or the stride of the last stage."""
+    """Return the side of a patch in pixels, or the stride of the last stage."""
     return int(encoder.model.feature_info[-1]["reduction"]) if hasattr(encoder.model, "feature_info") else 32

@@ -1,4 +1,4 @@
-"""The interface of an inference engine, and the PyTorch one."""
+"""Define the interface of an inference engine, and implement it in PyTorch."""
 
 import copy
 import threading
@@ -22,28 +22,28 @@ class ConversionError(TsslError):
 
 
 def whole_groups(count: int, group: int) -> int:
-    """`count`, rounded up to a multiple of `group`."""
+    """Round `count` up to a multiple of `group`."""
     return -(-count // group) * group
 
 
 class Engine(ABC):
-    """Runs an encoder. On a CPU, one single-threaded worker per core beats one batch on all cores."""
+    """An engine runs an encoder. On a CPU, a single-threaded worker per core beats one parallel batch."""
 
     name: str
 
-    def __init__(self, precision: str, device: torch.device, together: int) -> None:
-        """`together`: how many consecutive crops may not be parted, such as those of a video model's clip."""
-        self.precision, self.device, self.together = precision, device, together
+    def __init__(self, precision: str, device: torch.device, group_crops: int) -> None:
+        """Every `group_crops` consecutive crops stay in one batch, as a video model's clip must."""
+        self.precision, self.device, self.group_crops = precision, device, group_crops
         self.workers = {"cpu": core_count(), "cuda": 3}.get(device.type, 1)
-        self.batch_crops = whole_groups(8 if device.type == "cpu" else 256, together)
+        self.batch_crops = whole_groups(8 if device.type == "cpu" else 256, group_crops)
         self._worker = threading.local()
 
     @abstractmethod
     def embed(self, crops: Tensor) -> np.ndarray:
-        """[crop, size, size, 3] uint8 to [crop, ...] float32. Workers call it at the same time."""
+        """Map [crop, size, size, 3] uint8 to [crop, ...] float32. Workers call this concurrently."""
 
     def quantised_model(self) -> tuple[bytes, ...] | None:
-        """What must be stored to run this engine again, if the encoder's weights are not enough."""
+        """Return what must be stored to run this engine again, if the encoder's weights are not enough."""
         return None
 
     def upload(self, frames: list[np.ndarray]) -> Tensor:
@@ -68,9 +68,9 @@ class Engine(ABC):
                 pool.shutdown(cancel_futures=True)
 
     def embed_all(self, crops: Tensor) -> np.ndarray:
-        """`embed`, shared among the workers."""
+        """Embed the crops, divided among the workers."""
         with self.pool() as pool:
-            shares = crops.split(whole_groups(-(-len(crops) // self.workers), self.together))
+            shares = crops.split(whole_groups(-(-len(crops) // self.workers), self.group_crops))
             return np.concatenate(list(pool.map(lambda share: self.embed(share.to(self.device)), shares)))
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ class Engine(ABC):
 
 
 class TorchEngine(Engine):
-    """In fp32 the reference for every other engine; in half precision the engine for CUDA."""
+    """In fp32 this is the reference for every other engine. In half precision it is the engine for CUDA."""
 
     name = "PyTorch"
 
@@ -91,6 +91,5 @@ class TorchEngine(Engine):
 
     @torch.inference_mode()
     def embed(self, crops: Tensor) -> np.ndarray:
-        return (
-            torch.cat([self.encoder(batch) for batch in crops.split(self.batch_crops)]).float().cpu().numpy()
-        )
+        tokens = torch.cat([self.encoder(batch) for batch in crops.split(self.batch_crops)])
+        return tokens.float().cpu().numpy()

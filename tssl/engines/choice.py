@@ -1,4 +1,4 @@
-"""Choosing an engine: the fastest whose tokens stay faithful to PyTorch fp32 on the user's frames."""
+"""Choose the fastest engine whose tokens stay faithful to PyTorch fp32 on the user's frames."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,7 +31,7 @@ MIN_CROPS_TO_CALIBRATE = 2000
 
 @dataclass(frozen=True)
 class Trial:
-    """One engine on frames that it was not calibrated on."""
+    """A trial records an engine's speed and fidelity on frames that it was not calibrated on."""
 
     precision: str
     crops_per_second: float
@@ -50,7 +50,7 @@ class Trial:
 
 
 def fidelity(tokens: np.ndarray, reference: np.ndarray, clip_lengths: list[int]) -> tuple[float, float]:
-    """The mean cosine of tokens, and the cosine of their change within clips, which is what a head sees.
+    """Return the mean cosine of the tokens, and that of their change within clips, which a head sees.
 
     The second is pooled over all clips, so that a still clip, whose change is only noise, weighs little.
     """
@@ -81,8 +81,8 @@ def half_precision(device: torch.device) -> str:
 
 
 def _agrees(engine: Engine, encoder: nn.Module, size: int | tuple[int, int]) -> bool:
-    """Whether most of a converted model's outputs are PyTorch's. OpenVINO miscompiles some small Swins."""
-    shape = engine.together, *((size, size) if isinstance(size, int) else size), 3
+    """Tell whether most of the engine's outputs match PyTorch's. OpenVINO miscompiles some small Swins."""
+    shape = engine.group_crops, *((size, size) if isinstance(size, int) else size), 3
     crops = torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
     expected = TorchEngine(encoder, "fp32", engine.device).embed(crops)
     tolerance = (3e-4 if engine.precision == "fp32" else 0.2) * expected.std()
@@ -98,9 +98,9 @@ def float_engine(
     progress: Progress = SILENT,
     repeatable: bool = True,
 ) -> Engine:
-    """An engine for a floating-point precision. Where the hardware lacks that one, fp32 stands in.
+    """Return an engine for a floating-point precision, or for fp32 if the hardware lacks that precision.
 
-    Engines round bf16 differently, so unless it need not be `repeatable`, even a small job is converted.
+    Engines round bf16 differently, so a `repeatable` bf16 job is converted to OpenVINO however small it is.
     """
     precision = precision if _runs_here(precision, device) else "fp32"
     if device.type == "cpu" and ((precision == "bf16" and repeatable) or crops >= MIN_CROPS_TO_CONVERT):
@@ -118,7 +118,7 @@ def float_engine(
 
 
 def _precisions(precision: str, device: torch.device, crops: int) -> list[str]:
-    """What is worth trying, most exact first."""
+    """Return the precisions that are worth trying, the most exact first."""
     if precision != "auto":
         if not _runs_here(precision, device):
             raise SettingError(f"this {device.type.upper()} cannot run {precision}; use precision auto")
@@ -137,7 +137,7 @@ def _engines(
     device: torch.device,
     calibration: Callable[[], Tensor],
 ) -> Iterator[Callable[[], Engine]]:
-    """For each precision, a call that compiles its engine."""
+    """Yield, for each precision, a function that compiles its engine."""
     if device.type != "cpu":
         yield from (partial(TorchEngine, encoder, precision, device) for precision in precisions)
         return
@@ -150,24 +150,24 @@ def _engines(
 
 
 def _timed(engine: Engine, crops: Tensor) -> tuple[np.ndarray, float]:
-    """The tokens of the crops, and how many crops the engine embedded in a second."""
+    """Return the tokens of the crops, and how many crops the engine embedded per second."""
     started = perf_counter()
     return engine.embed_all(crops), len(crops) / (perf_counter() - started)
 
 
 def _trials(engines: list[Engine], clips: list[Tensor], reference: np.ndarray) -> list[Trial]:
-    """Each engine gets the best rate of three turns, so that a busy moment does not decide for hours."""
+    """Give each engine its best speed of three turns, so that a busy moment does not decide for hours."""
     frames, lengths = torch.cat(clips), [len(clip) for clip in clips]
     first = [_timed(engine, frames) for engine in engines]
-    rates = [rate for _, rate in first]
+    speeds = [speed for _, speed in first]
     for _ in range(2):
         for index, engine in enumerate(engines):
-            batch = engine.together if engine.device.type == "cpu" else engine.batch_crops
+            batch = engine.group_crops if engine.device.type == "cpu" else engine.batch_crops
             crops = frames[torch.arange(engine.workers * batch) % len(frames)]
-            rates[index] = max(rates[index], _timed(engine, crops)[1])
+            speeds[index] = max(speeds[index], _timed(engine, crops)[1])
     return [
-        Trial(engine.precision, rate, *fidelity(tokens, reference, lengths))
-        for engine, rate, (tokens, _) in zip(engines, rates, first, strict=True)
+        Trial(engine.precision, speed, *fidelity(tokens, reference, lengths))
+        for engine, speed, (tokens, _) in zip(engines, speeds, first, strict=True)
     ]
 
 
@@ -181,7 +181,7 @@ def choose_engine(
     held_out: Callable[[], list[Tensor]],
     progress: Progress,
 ) -> tuple[Engine, list[Trial]]:
-    """The engine for a new cache of about `crops` crops, and the trials behind the choice.
+    """Return the engine for a new cache of about `crops` crops, and the trials behind the choice.
 
     `calibration` gives crops to calibrate int8 on, and `held_out` gives clips of other frames.
     """
@@ -192,10 +192,10 @@ def choose_engine(
     progress.note(f"Checking {', '.join(precisions)} against PyTorch fp32 on your frames.")
     clips = held_out()
     compiled: list[Future[Engine]] = []
-    with ThreadPoolExecutor(2) as beside:  # converting and calibrating mostly keep one core busy
-        expected = beside.submit(TorchEngine(encoder, "fp32", device).embed_all, torch.cat(clips))
+    with ThreadPoolExecutor(2) as pool:  # converting and calibrating mostly keep one core busy
+        expected = pool.submit(TorchEngine(encoder, "fp32", device).embed_all, torch.cat(clips))
         try:
-            compiled.extend(map(beside.submit, _engines(encoder, size, precisions, device, calibration)))
+            compiled.extend(map(pool.submit, _engines(encoder, size, precisions, device, calibration)))
         except ConversionError as error:
             if encoder.info.name == DEFAULT_ENCODER:
                 raise TsslError(
@@ -209,9 +209,9 @@ def choose_engine(
                 return TorchEngine(encoder, "fp32", device), []
     engines = [future.result() for future in compiled]
     trials = _trials(engines, clips, expected.result())
-    best, best_rate = None, 0.0
+    best, best_speed = None, 0.0
     for engine, trial in zip(engines, trials, strict=True):
         progress.note(f"{trial}{'' if trial.faithful else ' (not faithful)'}.")
-        if precision != "auto" or (trial.faithful and trial.crops_per_second > MIN_SPEED_UP * best_rate):
-            best, best_rate = engine, trial.crops_per_second
+        if precision != "auto" or (trial.faithful and trial.crops_per_second > MIN_SPEED_UP * best_speed):
+            best, best_speed = engine, trial.crops_per_second
     return best or float_engine(encoder, size, "fp32", device, crops, progress), trials

@@ -1,4 +1,4 @@
-"""The CPU engine: OpenVINO in fp32, bf16 or int8. Nothing else may import OpenVINO or NNCF."""
+"""Run encoders on a CPU with OpenVINO in fp32, bf16 or int8. No other module may import OpenVINO or NNCF."""
 
 import contextlib
 import copy
@@ -38,7 +38,7 @@ def _attempt(action: str) -> Iterator[None]:
 
 
 def convert(encoder: nn.Module, size: int | tuple[int, int]) -> ov.Model:
-    """The encoder as a graph for a fixed, small batch, whose activations stay in the core's cache."""
+    """Convert the encoder to a graph for a fixed, small batch, whose activations stay in a core's cache."""
     height, width = (size, size) if isinstance(size, int) else size
     batch = whole_groups(min(4, max(1, _BATCH_PIXELS // (height * width))), getattr(encoder, "frames", 1))
     example = torch.zeros(batch, height, width, 3, dtype=torch.uint8)
@@ -57,7 +57,7 @@ def _with_splits(graph: ov.Model) -> ov.Model:
     NNCF moves a quantiser up through a Gather, so all three would share one range and lose precision.
     """
     splits: dict[ov.Output, ov.Node] = {}
-    for gather in _named(graph, "Gather"):
+    for gather in _operations(graph, "Gather"):
         if "aten.unbind" in gather.get_friendly_name():
             joined, *constants = gather.input_values()
             index, axis = (constant.get_node().data.item() for constant in constants)
@@ -67,23 +67,23 @@ def _with_splits(graph: ov.Model) -> ov.Model:
 
 
 def _batches(graph: ov.Model, crops: Tensor) -> list[np.ndarray]:
-    """Batches of the graph's size. The last is filled up with copies."""
+    """Split the crops into batches of the graph's size, and pad the last one with copies."""
     size = graph.input().shape[0]
     batches = np.split(crops.contiguous().numpy(), range(size, len(crops), size))
     return [*batches[:-1], np.resize(batches[-1], (size, *crops.shape[1:]))]
 
 
-def _named(graph: ov.Model, *kinds: str) -> list[ov.Node]:
-    """The operations of these kinds, in the order in which they run."""
+def _operations(graph: ov.Model, *kinds: str) -> list[ov.Node]:
+    """Return the operations of these kinds, in the order in which they run."""
     return [op for op in graph.get_ordered_ops() if op.get_type_name() in kinds]
 
 
 def _kept_exact(graph: ov.Model) -> list[str]:
-    """The layer that reads the pixels, and those that see one row for each crop.
+    """Return the names of the layer that reads the pixels and of those that see one row for each crop.
 
     They are 2% of a ViT's work, and would give three quarters of its int8 error.
     """
-    layers = _named(graph, "Convolution", "MatMul")
+    layers = _operations(graph, "Convolution", "MatMul")
     shapes = [op.get_output_partial_shape(0) for op in layers]
     return [
         op.get_friendly_name()
@@ -94,13 +94,13 @@ def _kept_exact(graph: ov.Model) -> list[str]:
 
 
 def _attention(graph: ov.Model) -> list[str]:
-    """The names of the operations that multiply activations by activations, and not by a weight matrix."""
-    products = _named(graph, "ScaledDotProductAttention", "MatMul")
+    """Return the names of the operations that multiply activations by activations, not by weights."""
+    products = _operations(graph, "ScaledDotProductAttention", "MatMul")
     return [op.get_friendly_name() for op in products if len(op.get_input_partial_shape(1)) > 2]
 
 
 def quantise(graph: ov.Model, crops: Tensor) -> ov.Model:
-    """An int8 graph whose ranges are calibrated on `crops`.
+    """Return an int8 graph whose ranges are calibrated on `crops`.
 
     A CPU without int8 dot products adds pairs of products in 16 bits, which 8-bit factors can overflow.
     For such a CPU the weights get 7 bits, and attention stays in floating point.
@@ -131,31 +131,26 @@ def quantise(graph: ov.Model, crops: Tensor) -> ov.Model:
 
 
 def _has_7_bit_weights(graph: ov.Model) -> bool:
-    weights = (op.data for op in _named(graph, "Constant") if op.get_element_type() == ov.Type.i8)
+    weights = (op.data for op in _operations(graph, "Constant") if op.get_element_type() == ov.Type.i8)
     return all(values.min() >= -64 and values.max() <= 64 for values in weights)
 
 
 def _with_convolutions(graph: ov.Model) -> ov.Model:
-    """A copy of an int8 graph in which each quantised linear layer is a 1 x 1 convolution.
+    """Return a copy of an int8 graph in which each quantised linear layer is a 1 x 1 convolution.
 
     With AVX2 alone, OpenVINO's int8 convolutions are twice as fast as its matrix products in any precision.
     """
     graph = graph.clone()
-    for layer in _named(graph, "MatMul"):
+    for layer in _operations(graph, "MatMul"):
         rows, weights = layer.input_values()
         # NNCF writes quantised weights as Multiply(Convert(integers), scales), each [output, input or 1].
         sources = [value.get_node() for value in weights.get_node().input_values()]
         kinds = [op.get_type_name() for op in (weights.get_node(), *sources)]
-        if (
-            kinds != ["Multiply", "Convert", "Constant"]
-            or len(weights.shape) != 2
-            or not layer.get_transpose_b()
-        ):
+        is_quantised = kinds == ["Multiply", "Convert", "Constant"]
+        if not (is_quantised and len(weights.shape) == 2 and layer.get_transpose_b()):
             continue
-        integers, scales = (
-            ops.constant(op.data[:, :, None, None])
-            for op in (sources[0].input_value(0).get_node(), sources[1])
-        )
+        integers = ops.constant(sources[0].input_value(0).get_node().data[:, :, None, None])
+        scales = ops.constant(sources[1].data[:, :, None, None])
         kernels = ops.multiply(ops.convert(integers, ov.Type.f32), scales)
         image = ops.transpose(ops.reshape(rows, [1, 1, -1, weights.shape[1]], False), [0, 3, 1, 2])
         image = ops.convolution(image, kernels, [1, 1], [0, 0], [0, 0], [1, 1])
@@ -185,19 +180,16 @@ class OpenVinoEngine(Engine):
             # Another CPU's 8-bit weights would overflow here. In fp32 they give that machine's tokens.
             emulated = not _has_7_bit_weights(graph)
             graph = graph if emulated else _with_convolutions(graph)
-        self._compiled = ov.Core().compile_model(
-            graph,
-            "CPU",
-            {
-                # Left alone, OpenVINO picks bf16 or fp16 wherever the CPU has them.
-                "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
-                "NUM_STREAMS": self.workers,
-                "INFERENCE_NUM_THREADS": self.workers,
-                "ENABLE_HYPER_THREADING": True,
-                "ENABLE_CPU_PINNING": False,
-                **({"LP_TRANSFORMS_MODE": False} if emulated else {}),
-            },
-        )
+        config = {
+            # Left alone, OpenVINO picks bf16 or fp16 wherever the CPU has them.
+            "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
+            "NUM_STREAMS": self.workers,
+            "INFERENCE_NUM_THREADS": self.workers,
+            "ENABLE_HYPER_THREADING": True,
+            "ENABLE_CPU_PINNING": False,
+            **({"LP_TRANSFORMS_MODE": False} if emulated else {}),
+        }
+        self._compiled = ov.Core().compile_model(graph, "CPU", config)
 
     def embed(self, crops: Tensor) -> np.ndarray:
         if not hasattr(self._worker, "request"):

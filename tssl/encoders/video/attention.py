@@ -1,4 +1,4 @@
-"""Attention by the fastest route for the device and the precision."""
+"""Compute attention by the fastest route for the device and the precision."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ _CACHED_PAIRS = 2**21
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-    """On [group, head, patch, channel], with one `bias` for all groups.
+    """Attend over [group, head, patch, channel] tensors, with one `bias` for all groups.
 
     On a CPU, PyTorch's fused kernel is slow in bf16 and has no gradient for a bias. Plain products on as many
     groups as stay in the cache are about three times as fast.

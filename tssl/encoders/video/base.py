@@ -33,7 +33,7 @@ class VideoBackbone(FrameEncoder, ABC):
         self.check_frames(frames)
         super().__init__(self._build(image, frames), replace(image.info, pooling=clip_pooling(frames)))
         self.fps: float | None = None  # of a clip's frames, once it has been trained
-        self._source = (image,)  # in a tuple, so that it is no part of this module
+        self._source = (image,)  # in a tuple, so that PyTorch does not register it as a submodule
         self.inflate()
         self.eval().requires_grad_(False)
 
@@ -46,18 +46,18 @@ class VideoBackbone(FrameEncoder, ABC):
 
     @abstractmethod
     def inflate(self) -> None:
-        """Appendix C: set the video's own weights from the image's, so that a still clip is its frame."""
+        """Derive the video weights from the image ones, so a still clip equals its frame (Appendix C)."""
 
     @abstractmethod
     def _image_state(self) -> dict[str, Tensor]: ...
 
     @abstractmethod
     def patches(self, clips: Tensor) -> Tensor:
-        """[clip, frame, size, size, 3] uint8 to [clip, time, row, column, dim]."""
+        """Embed [clip, frame, size, size, 3] uint8 as [clip, time, row, column, dim] patches."""
 
     @abstractmethod
     def maps(self, patches: Tensor) -> list[Tensor]:
-        """What a decoder reads, each [clip, time, row, column, dim]; the first is on the `grid`."""
+        """Return the [clip, time, row, column, dim] maps that a decoder reads, the first on the `grid`."""
 
     @property
     def splits(self) -> bool:
@@ -68,13 +68,13 @@ class VideoBackbone(FrameEncoder, ABC):
         self.info = replace(self.info, pooling=clip_pooling(frames))
 
     def image_encoder(self) -> FrameEncoder:
-        """The image stream, as a timm model."""
+        """Return a copy of the image stream as a timm model."""
         image = copy.deepcopy(self._source[0])
         image.model.load_state_dict(self._image_state())
         return image
 
     def save(self, folder: Path) -> None:
-        """timm's description of the image model, with an entry for the video's, and the weights of both."""
+        """Write timm's configuration of the image model with a video entry, and both streams' weights."""
         self._source[0].save(folder)
         video = {"backbone": self.kind, "frames": self.frames, "fps": self.fps}
         write_json(folder / CONFIG, read_json(folder / CONFIG) | {"video": video})

@@ -1,4 +1,4 @@
-"""Making a video backbone from an image encoder, and loading one that was stored."""
+"""Make a video backbone from an image encoder, or load one that was stored."""
 
 import safetensors.torch
 
@@ -24,7 +24,7 @@ def backbone_for(encoder: FrameEncoder) -> type[VideoBackbone]:
 
 
 def as_backbone(encoder: FrameEncoder, frames: int | None = None) -> VideoBackbone:
-    """An image encoder inflated, or a video model as it is; for clips of its own length, unless given."""
+    """Inflate an image encoder, or reuse a video model. Without `frames`, it takes its usual clip length."""
     if isinstance(encoder, VideoBackbone):
         encoder.set_frames(encoder.frames if frames is None else frames)
         return encoder
@@ -33,7 +33,7 @@ def as_backbone(encoder: FrameEncoder, frames: int | None = None) -> VideoBackbo
 
 
 def load_model(name: str, image_size: int | None = None, progress: Progress = SILENT) -> FrameEncoder:
-    """As `load_encoder`, and the folder of a video model too."""
+    """Load an image encoder as `load_encoder` does, or a video model from its folder."""
     files = local_files(name)
     if files is None or not (video := video_model(name)):
         return load_encoder(name, image_size, progress)

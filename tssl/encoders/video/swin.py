@@ -1,4 +1,4 @@
-"""Video Swin (Liu et al., 2022): torchvision's, with the weights of a timm Swin."""
+"""Build torchvision's Video Swin (Liu et al., 2022) with the weights of a timm Swin."""
 
 import copy
 import re
@@ -19,7 +19,7 @@ _TABLE = "relative_position_bias_table"
 
 
 def _video_name(name: str) -> str:
-    """Where a weight of timm's Swin lies in ours. timm starts a stage with its patch merging."""
+    """Return our name for a weight of timm's Swin, in which a stage starts with its patch merging."""
     name = re.sub(r"^layers\.(\d+)\.downsample", lambda m: f"features.{2 * int(m[1]) - 1}", name)
     name = re.sub(r"^layers\.(\d+)\.blocks", lambda m: f"features.{2 * int(m[1])}", name)
     name = name.replace("mlp.fc1", "mlp.0").replace("mlp.fc2", "mlp.3")
@@ -31,7 +31,7 @@ def _block(*arguments: Any, attn_layer: Any, **options: Any) -> nn.Module:
 
 
 def _same_time(table: Tensor) -> Tensor:
-    """The part of a 3D relative position bias that holds between patches of one time."""
+    """Return the part of a 3D relative position bias that applies between patches of the same time."""
     return table.unflatten(0, (2 * WINDOW_TIME - 1, -1))[WINDOW_TIME - 1]
 
 
@@ -76,7 +76,7 @@ class VideoSwin(VideoBackbone):
 
     @staticmethod
     def _shared(model: nn.Module, image: FrameEncoder) -> dict[str, Tensor]:
-        """Views of the weights that images use, by timm's names."""
+        """Return views of the weights that images use, under timm's names."""
         state = model.state_dict()
         found = {name: state[_video_name(name)] for name, _ in image.model.named_parameters()}
         return {name: _same_time(value) if name.endswith(_TABLE) else value for name, value in found.items()}
@@ -100,9 +100,9 @@ class VideoSwin(VideoBackbone):
         return self.model.swin.patch_embed(frames.unflatten(0, clips.shape[:2]).transpose(1, 2))
 
     def _cut(self, blocks: int) -> tuple[nn.Module, nn.Module]:
-        """The layers before the block of this number, and the rest."""
+        """Split the layers into those before the block of this index and the rest."""
         stages = self.model.swin.features
-        layers = [layer for place, part in enumerate(stages) for layer in ([part] if place % 2 else part)]
+        layers = [layer for index, part in enumerate(stages) for layer in ([part] if index % 2 else part)]
         cut = [n for n, layer in enumerate(layers) if isinstance(layer, SwinTransformerBlock)][blocks]
         return nn.Sequential(*layers[:cut]), nn.Sequential(*layers[cut:])
 

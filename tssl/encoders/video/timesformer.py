@@ -1,4 +1,4 @@
-"""TimeSformer (Bertasius et al., 2021): divided space-time attention on the blocks of a timm ViT."""
+"""Build TimeSformer (Bertasius et al., 2021) by adding attention over time to the blocks of a timm ViT."""
 
 import copy
 from typing import Any
@@ -14,7 +14,7 @@ from tssl.encoders.video.base import MAX_FRAMES, VideoBackbone
 
 
 class _TimeAttention(nn.Module):
-    """Each patch attends to its own place in the other frames. It starts as a copy that adds nothing."""
+    """Each patch attends to its position in the other frames. The layer starts as a copy that adds zero."""
 
     def __init__(self, block: Any) -> None:
         super().__init__()
@@ -28,16 +28,15 @@ class _TimeAttention(nn.Module):
         nn.init.zeros_(self.out.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        """On [clip, frame, patch, dim]."""
+        """Attend over the frames of a [clip, frame, patch, dim] tensor."""
         attn, out = self.attn, self.out
         qkv = attn.qkv(self.norm(x)).unflatten(-1, (3, attn.num_heads, -1))
         q, k, v = (part.flatten(2, 3).transpose(1, 2) for part in qkv.unbind(3))  # patches count as heads
         mixed = attend(attn.q_norm(q), attn.k_norm(k), v)
+        mixed = attn.norm(mixed.transpose(1, 2).reshape(x.shape))
         # Two linear layers in a row are one, and the product of their weights costs next to nothing.
         bias = out.bias if attn.proj.bias is None else out(attn.proj.bias)
-        return F.linear(
-            attn.norm(mixed.transpose(1, 2).reshape(x.shape)), out.weight @ attn.proj.weight, bias
-        )
+        return F.linear(mixed, out.weight @ attn.proj.weight, bias)
 
 
 class _Network(nn.Module):
@@ -80,8 +79,8 @@ class TimeSformer(VideoBackbone):
         embed = self.model.vit.patch_embed if clips.shape[1] == 1 else self.model.video_embed
         return embed(self.normalised(clips.flatten(0, 1))).reshape(*clips.shape[:2], self.grid, self.grid, -1)
 
-    def _placed(self, patches: Tensor) -> Tensor:
-        """[clip, frame, token, dim]. Every frame carries a copy of its clip's CLS token."""
+    def _with_positions(self, patches: Tensor) -> Tensor:
+        """Return [clip, frame, token, dim] with positions added, and a copy of CLS in every frame."""
         vit, frames = self.model.vit, patches.flatten(0, 1)
         if patches.shape[1] > 1:
             frames = (patches + self.model.times[:, None]).flatten(0, 1)
@@ -104,7 +103,7 @@ class TimeSformer(VideoBackbone):
         return x
 
     def first_blocks(self, crops: Tensor, count: int) -> Tensor:
-        x = self._placed(self.patches(crops.unflatten(0, (-1, self.frames))))
+        x = self._with_positions(self.patches(crops.unflatten(0, (-1, self.frames))))
         return self._blocks(x, slice(count)).flatten(0, 1)
 
     def last_blocks(self, x: Tensor, first: int) -> Tensor:
@@ -112,5 +111,5 @@ class TimeSformer(VideoBackbone):
         return vit.fc_norm(vit.norm(self._through(vit.blocks[-1], x, cls_alone=True))[:, :, 0].flatten(0, 1))
 
     def maps(self, patches: Tensor) -> list[Tensor]:
-        vit, x = self.model.vit, self._blocks(self._placed(patches), slice(None))
+        vit, x = self.model.vit, self._blocks(self._with_positions(patches), slice(None))
         return [vit.norm(x[:, :, vit.num_prefix_tokens :]).view(patches.shape)]
