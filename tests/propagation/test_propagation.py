@@ -26,7 +26,7 @@ from tssl.video.writer import write_video
 
 
 def dense(tokens, first, radius):
-    """The protocol with one full affinity matrix for each frame."""
+    """Follow the protocol with one full affinity matrix for each frame."""
     _, rows, columns, _ = tokens.shape
     tokens, labels = F.normalize(tokens, dim=-1).flatten(1, 2), [first.flatten(0, 1)]
     cells = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).double()
@@ -42,10 +42,8 @@ def dense(tokens, first, radius):
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 4), st.integers(0, 99))
 def test_propagation_equals_the_dense_rule(rows, columns, radius, seed):
     generator = torch.Generator().manual_seed(seed)
-    tokens, first = (
-        torch.randn(*shape, generator=generator).double()
-        for shape in ((11, rows, columns, 6), (rows, columns, 3))
-    )
+    tokens = torch.randn(11, rows, columns, 6, generator=generator).double()
+    first = torch.randn(rows, columns, 3, generator=generator).double()
     propagator = Propagator(tokens[0], first, radius)
     torch.testing.assert_close(
         torch.stack([propagator.step(t) for t in tokens[1:]]), dense(tokens, first, radius)
@@ -99,7 +97,7 @@ def test_heat_maps_give_their_joints_back_and_lose_those_outside():
 
 
 def scene(frames=6):
-    """A red and a green square that move by a patch in each frame."""
+    """Return frames and masks of a red and a green square that move by a patch in each frame."""
     masks = np.zeros((frames, 64, 96), np.uint8)
     for number, mask in enumerate(masks):
         mask[8:24, 8 * number : 8 * number + 16], mask[40:56, 72 - 8 * number : 88 - 8 * number] = 1, 2
@@ -145,11 +143,8 @@ def test_any_encoder_follows_a_mask_through_a_user_s_video(tmp_path, kind):
     frames, masks = scene(3)
     write_video(tmp_path / "my clip.mp4", frames)
     Image.fromarray(255 * (masks[0] == 1).astype("u1")).save(tmp_path / "mask.png")
-    options = {
-        "encoder": save_encoder(tmp_path / "encoder", *MODELS[kind][:2]),
-        "size": 64,
-        "precision": "fp32",
-    }
+    encoder = save_encoder(tmp_path / "encoder", *MODELS[kind][:2])
+    options = {"encoder": encoder, "size": 64, "precision": "fp32"}
     result = tssl.propagate_masks(
         tmp_path / "my clip.mp4", tmp_path / "out", first=tmp_path / "mask.png", **options
     )
@@ -211,6 +206,16 @@ def test_results_never_replace_what_is_the_user_s(tmp_path, encoder):
     with pytest.raises(TsslError, match="holds masks"):
         tssl.propagate_pose(video, out, first=joints, encoder=encoder)
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_rerun_writes_deleted_results_again(tmp_path, davis, encoder):
+    scores = tssl.propagate_masks(davis, tmp_path, encoder=encoder, size=64)
+    shutil.rmtree(tmp_path / "two")
+    assert tssl.propagate_masks(davis, tmp_path, encoder=encoder, size=64) == scores
+    assert (tmp_path / "two/00005.png").is_file()
+    (tmp_path / "two.mp4").unlink()
+    tssl.propagate_masks(davis, tmp_path, encoder=encoder, size=64)
+    assert (tmp_path / "two.mp4").is_file()
 
 
 def test_a_grey_mask_keeps_its_ids_and_its_void(tmp_path):

@@ -1,1 +1,1 @@
-"""Carrying a first frame's masks or joints through a video, by its patch tokens."""
+"""These modules carry the first frame's masks or joints through a video by matching patch tokens."""

@@ -1,8 +1,8 @@
-"""`tssl propagate pose`: following joints from the first frame (Table 13)."""
+"""`tssl propagate pose` follows joints from the first frame (Table 13)."""
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -20,35 +20,23 @@ from tssl._core.settings import named_options
 from tssl._core.text import read_text
 from tssl.datasets.table import match_rows
 from tssl.metrics.propagation import joint_errors, pck
-from tssl.propagation.tracker import LabelledVideo, PropagationOptions, Tracker, carry_out
+from tssl.propagation.tracker import LabelledVideo, PropagationOptions, ShowFrame, Tracker, run_jobs
 from tssl.video.reader import first_frame
 from tssl.video.sources import find_videos
 
 SIGMA_CELLS, TOP_CELLS, MAX_JOINTS = 0.5, 3, 1000
-_JHMDB_BONES = (
-    (0, 1),
-    (0, 2),
-    (0, 3),
-    (0, 4),
-    (1, 5),
-    (1, 6),
-    *((joint, joint + 4) for joint in range(3, 11)),
-)
+_JHMDB_TRUNK = ((0, 1), (0, 2), (0, 3), (0, 4), (1, 5), (1, 6))
+_JHMDB_BONES = (*_JHMDB_TRUNK, *((joint, joint + 4) for joint in range(3, 11)))
 
 
 def read_joints(path: Path) -> np.ndarray:
-    """[frame, joint, 2] x and y, with the first pixel's centre at 0: JHMDB's file, or one frame as JSON."""
+    """Read [frame, joint, 2] x and y from JHMDB's file or one frame's JSON. The first pixel's centre is 0."""
     try:
         if path.suffix.lower() == ".mat":
             return scipy.io.loadmat(path)["pos_img"].T.reshape(-1, 15, 2).astype(float) - 1
         stored = json.loads(read_text(path))
         joints = np.array(list(stored.values()) if isinstance(stored, dict) else stored, float)
-        if (
-            joints.ndim == 2
-            and joints.shape[1] == 2
-            and len(joints) <= MAX_JOINTS
-            and np.isfinite(joints).all()
-        ):
+        if joints.shape[1:] == (2,) and len(joints) <= MAX_JOINTS and np.isfinite(joints).all():
             return joints[None]
     except ValueError, TypeError, KeyError, OSError, scipy.io.matlab.MatReadError:
         pass
@@ -56,22 +44,22 @@ def read_joints(path: Path) -> np.ndarray:
 
 
 def _cells(rows: int, columns: int) -> Tensor:
-    """[row * column, 2] the centres of the cells as x and y, in cells."""
+    """Return the [row * column, 2] centres of the cells as x and y, in units of cells."""
     return torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1) + 0.5
 
 
 def heat_maps(joints: np.ndarray, frame: tuple[int, ...], rows: int, columns: int) -> Tensor:
-    """A Gaussian for each joint, cut off at 3 sigma."""
+    """Return a [row, column, joint] Gaussian around each joint, cut off at 3 sigma."""
     centres = torch.from_numpy((joints + 0.5) * [columns / frame[1], rows / frame[0]]).float()
     distances = torch.cdist(_cells(rows, columns), centres) / SIGMA_CELLS
     return (torch.exp(-distances.square() / 2) * (distances <= 3)).unflatten(0, (rows, columns))
 
 
 def positions(maps: Tensor, frame: tuple[int, ...]) -> np.ndarray:
-    """[joint, 2]: the weighted mean of each map's top cells. NaN for a joint that is lost."""
+    """Return [joint, 2], the weighted mean of each map's top cells. A joint that is lost gets NaN."""
     rows, columns, _ = maps.shape
-    weights, places = maps.cpu().flatten(0, 1).topk(min(TOP_CELLS, rows * columns), dim=0)
-    centres = (weights[..., None] * _cells(rows, columns)[places]).sum(0) / weights.sum(0)[:, None]
+    weights, indices = maps.cpu().flatten(0, 1).topk(min(TOP_CELLS, rows * columns), dim=0)
+    centres = (weights[..., None] * _cells(rows, columns)[indices]).sum(0) / weights.sum(0)[:, None]
     return centres.numpy() * [frame[1] / columns, frame[0] / rows] - 0.5
 
 
@@ -86,9 +74,8 @@ def _overlay(pixels: np.ndarray, joints: np.ndarray, bones: tuple[tuple[int, int
     return np.asarray(image)
 
 
-def _follow(
-    video: Path, given: Path, tracker: Tracker, folder: Path, show: Callable[[np.ndarray], None]
-) -> dict[str, Any]:
+def _follow(job: LabelledVideo, tracker: Tracker, folder: Path, show: ShowFrame) -> dict[str, Any]:
+    video, given = job.video, job.annotations[0]
     true, frame = read_joints(given), first_frame(video).shape
     found: list[np.ndarray] = []
     side = max(1, round(tracker.settings.size / tracker.patch)) * tracker.patch
@@ -103,10 +90,8 @@ def _follow(
 
 
 def _jhmdb_jobs(root: Path, dataset: PathLike | None, progress: Progress) -> Iterator[LabelledVideo]:
-    files = {
-        "/".join(path.parts[-3:-1]): path
-        for path in sorted(root.glob("joint_positions/*/*/joint_positions.mat"))
-    }
+    joint_files = sorted(root.glob("joint_positions/*/*/joint_positions.mat"))
+    files = {"/".join(path.parts[-3:-1]): path for path in joint_files}
     if not files:
         raise TsslError(
             f"{root} has no joint_positions folder; give JHMDB's root, or a video with --first JOINTS"
@@ -120,7 +105,7 @@ def _jhmdb_jobs(root: Path, dataset: PathLike | None, progress: Progress) -> Ite
     videos = {f"{path.parent.name}/{path.name if path.is_dir() else path.stem}": path for path in paths}
     for name in names:
         video = videos.get(name, root / "videos" / f"{name}.avi")  # a missing one is reported as skipped
-        yield LabelledVideo(name, video, [files[name]], partial(_follow, video, files[name]))
+        yield LabelledVideo(name, video, [files[name]])
 
 
 @named_options
@@ -134,15 +119,15 @@ def propagate_pose(
 ) -> dict[str, Any]:
     """Propagate through JHMDB at `root` (a table's test rows), or through the video `root` from `first`.
 
-    Writes `out/NAME/joints.json` and `out/NAME.mp4`. Returns "pck" by alpha, which leaves lost joints out as
+    Write `out/NAME/joints.json` and `out/NAME.mp4`. Return "pck" by alpha, which leaves lost joints out as
     the protocol does, and "pck_with_lost", which counts them wrong. Both are None without true joints.
     """
     root, out = Path(os.path.abspath(root)), Path(out)
     if first is None:
         jobs = list(_jhmdb_jobs(root, dataset, options.get("progress", SILENT)))
     else:
-        jobs = [LabelledVideo(root.stem, root, [Path(first)], partial(_follow, root, Path(first)))]
-    videos, skipped = carry_out("joints", jobs, out, {"size": 320, **options})
+        jobs = [LabelledVideo(root.stem, root, [Path(first)])]
+    videos, skipped = run_jobs("joints", _follow, jobs, out, {"size": 320, **options})
     errors = np.array([frame for video in videos.values() for frame in video["errors"]], float)
     result = {
         "pck": pck(errors) if errors.size else None,

@@ -1,4 +1,4 @@
-"""What masks and pose share: patch tokens in a stream, propagation, and the output folder."""
+"""Stream patch tokens, propagate labels and manage the output folder, for both masks and pose."""
 
 import shutil
 from collections import deque
@@ -41,6 +41,9 @@ from tssl.video.writer import video_writer
 
 MAX_PATCHES = 50_000  # of one frame; attention's cost is their square
 
+type ShowFrame = Callable[[np.ndarray], None]
+type Follow = Callable[[LabelledVideo, Tracker, Path, ShowFrame], dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class PropagationSettings(Settings):
@@ -65,12 +68,9 @@ class PropagationOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class LabelledVideo:
-    """One video. `run(tracker, folder, show)` fills the folder, shows each overlay, and gives scores."""
-
     name: str
     video: Path
-    given: list[Path]  # the annotations, so that a changed one is noticed
-    run: Callable[[Tracker, Path, Callable[[np.ndarray], None]], dict[str, Any]]
+    annotations: list[Path]  # The first one labels the first frame.
 
 
 class Tracker:
@@ -84,11 +84,8 @@ class Tracker:
         if shape not in self._engines:
             precision = half_precision(self.device) if self.settings.precision == "auto" else "fp32"
             patches = PatchEncoder(self.encoder, *shape, self.settings.layer)
-            self._engines = {
-                shape: float_engine(
-                    patches, shape, precision, self.device, MIN_CROPS_TO_CONVERT, self.progress
-                )
-            }
+            engine = float_engine(patches, shape, precision, self.device, MIN_CROPS_TO_CONVERT, self.progress)
+            self._engines = {shape: engine}  # Only the latest engine is kept.
         return self._engines[shape]
 
     def _tokens(self, video: Path, shape: tuple[int, int]) -> Iterator[tuple[np.ndarray, Tensor]]:
@@ -111,7 +108,7 @@ class Tracker:
     def follow(
         self, video: Path, shape: tuple[int, int], first: Callable[[int, int], Tensor]
     ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Each frame and its soft labels. `first` makes the first frame's, for a grid of rows and columns."""
+        """Yield each frame and its soft labels. `first(rows, columns)` makes those of the first frame."""
         radius, propagator = self.settings.radius or max(12, round(self.settings.size / 40)), None
         for pixels, tokens in self._tokens(video, shape):
             if propagator is None:
@@ -123,27 +120,30 @@ class Tracker:
 
 
 def _outputs(job: LabelledVideo, out: Path) -> tuple[Path, Path, Path]:
-    """A job's folder, its overlay, and the record of both."""
+    """Return the paths of a job's folder, its overlay video, and the record of both."""
     return out / job.name, out / f"{job.name}.mp4", out / f"{job.name}.result.json"
 
 
 def _check_outputs(job: LabelledVideo, out: Path) -> None:
-    """A job replaces only what an earlier one wrote, and never its own input."""
+    """Refuse a job that would replace its own input, or anything that an earlier job did not write."""
     *replaced, record = (path.resolve() for path in _outputs(job, out))
     for path in replaced:
         if out.resolve() not in path.parents:
             raise TsslError(f"the name of {job.video} cannot name its results; rename it")
         if path.exists() and not record.exists():
             raise TsslError(f"{path} exists and is not a result of tssl; move it, or choose another folder")
-        for given in (job.video, *job.given):
+        for given in (job.video, *job.annotations):
             if given.resolve().is_relative_to(path):
                 raise TsslError(f"{given} would be replaced by the results; copy it elsewhere, and give that")
 
 
-def carry_out(
-    task: str, jobs: Sequence[LabelledVideo], out: Path, options: dict[str, Any]
+def run_jobs(
+    task: str, follow: Follow, jobs: Sequence[LabelledVideo], out: Path, options: dict[str, Any]
 ) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
-    """Each job's scores, and the causes of those that failed. A rerun keeps what is finished."""
+    """Return each job's scores, and the causes of those that failed. A rerun keeps what is finished.
+
+    `follow(job, tracker, folder, show)` fills the folder, shows each overlay frame, and returns the scores.
+    """
     settings, progress = PropagationSettings.of(options), options.get("progress", SILENT)
     tracker = Tracker(settings, options.get("device", "auto"), progress)
     results: dict[str, dict[str, Any]] = {}
@@ -155,13 +155,13 @@ def carry_out(
         _check_outputs(job, out)
 
     def work(job: LabelledVideo) -> dict[str, Any]:
-        phase.total = phase.done + estimate_frames(job.video, 1, None) * (
-            len(jobs) - len(results) - len(skipped)
-        )
-        stamps = [Source("", path).stamp() for path in (job.video, *job.given)]
+        remaining = len(jobs) - len(results) - len(skipped)
+        phase.total = phase.done + estimate_frames(job.video, 1, None) * remaining
+        stamps = [Source("", path).stamp() for path in (job.video, *job.annotations)]
         key = fingerprint([asdict(settings), tracker.encoder.info.weights, stamps])
         folder, overlay_path, record = _outputs(job, out)
-        if record.exists() and (stored := read_json(record))["key"] == key:
+        complete = all(path.exists() for path in (folder, overlay_path, record))
+        if complete and (stored := read_json(record))["key"] == key:
             return stored["scores"]
         record.parent.mkdir(exist_ok=True)
         write_json(record, {"key": None})  # from here on, the other two are ours
@@ -175,7 +175,7 @@ def carry_out(
                 add(pixels)
                 phase.advance()
 
-            scores = job.run(tracker, fresh, show)
+            scores = follow(job, tracker, fresh, show)
             shutil.rmtree(folder, ignore_errors=True)
         write_json(record, {"key": key, "scores": scores})
         return scores
