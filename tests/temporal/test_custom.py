@@ -1,4 +1,4 @@
-"""Users' own tasks, models and losses."""
+"""Users can bring their own tasks, models and losses."""
 
 import json
 import re
@@ -118,6 +118,12 @@ def test_a_loss_s_parameters_learn_and_are_checkpointed(tmp_path, cache, monkeyp
     assert tssl.Head.load(tmp_path / "cut").manifest["loss"] == "Offset"
 
 
+@pytest.mark.parametrize("wrap", [lambda m: m.forward, partial, lambda m: partial(m.forward)])
+def test_a_loss_s_parameters_learn_behind_a_method_or_a_partial(tmp_path, cache, wrap):
+    tssl.pretrain_temporal(cache, tmp_path, loss=wrap(loss := Offset()), steps=2, **SMALL)
+    assert loss.offset.item() > 0
+
+
 def test_a_run_with_custom_code_is_reused_only_under_its_name(tmp_path, cache):
     factor = np.ones(1)
 
@@ -140,9 +146,8 @@ def test_an_ablation_reuses_only_named_code_and_never_trains_the_user_s_module(t
 
     def heads(**options):
         arguments = finished / "cache", clips / "dataset.csv", tmp_path
-        return tssl.ablate(*arguments, loss=loss, seeds=1, jobs=1, steps=2, **SMALL | options).heads[
-            "default"
-        ]
+        result = tssl.ablate(*arguments, loss=loss, seeds=1, jobs=1, steps=2, **SMALL | options)
+        return result.heads["default"]
 
     assert heads() != heads()
     assert heads(code_version="v1") == heads(code_version="v1") != heads(code_version="v2")

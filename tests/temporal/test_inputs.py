@@ -1,4 +1,4 @@
-"""What the head makes of tokens before its transformer."""
+"""The head whitens tokens and measures their distances before its transformer."""
 
 import numpy as np
 import scipy.linalg

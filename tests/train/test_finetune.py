@@ -15,21 +15,15 @@ QUICK = {"steps": 40, "batch": 8, "learning_rate": 5e-3, "test_clips": 2}
 
 @pytest.fixture(scope="module")
 def fades(tmp_path_factory):
-    """Clips that brighten or darken, with fine or coarse stripes. Each row: video, motion, look, split."""
+    """Write striped clips that brighten or darken, and return rows of video, motion, look and split."""
     folder, rng, rows = tmp_path_factory.mktemp("fades"), np.random.default_rng(0), []
     for number in range(32):
         up, fine = number % 2, number // 2 % 2
         stripes = np.indices((32, 48, 3))[fine] // 4 % 2 * rng.integers(50, 70)
         levels = np.linspace(20, 180, 16)[:: 1 if up else -1]
         write_video(folder / f"{number}.mp4", ((stripes + level).astype(np.uint8) for level in levels))
-        rows.append(
-            (
-                f"{number}.mp4",
-                ["down", "up"][up],
-                ["across", "along"][fine],
-                "train" if number < 24 else "test",
-            )
-        )
+        split = "train" if number < 24 else "test"
+        rows.append((f"{number}.mp4", ["down", "up"][up], ["across", "along"][fine], split))
     return folder, rows
 
 
@@ -55,9 +49,9 @@ def test_several_labels_get_scikit_learn_s_map(tmp_path, fades, encoder):
     )
     result = tssl.finetune(folder, dataset, tmp_path / "out", encoder=encoder, **QUICK | {"steps": 10})
     model = tssl.Classifier.load(result.path)
-    chances = model.predict(folder).chances
+    probabilities = model.predict(folder).chances
     truth = [[label in row for label in model.labels] for row in rows[24:]]
-    scores = [[chances[row[0]][label] for label in model.labels] for row in rows[24:]]
+    scores = [[probabilities[row[0]][label] for label in model.labels] for row in rows[24:]]
     assert result.scores["map"] == pytest.approx(100 * average_precision_score(truth, scores))
 
 
@@ -80,6 +74,16 @@ def test_a_head_brings_its_encoder_and_refuses_another(tmp_path, clips, finished
     assert (done.code, json.loads(done.out)["crops"]) == (0, 3)
     refused = command(capsys, *arguments, "--out", tmp_path / "b", "--frame-step", 2)
     assert (refused.code, "frame-step 1, not 2" in refused.err) == (1, True)
+
+
+def test_a_head_tells_what_its_encoder_trained_on(tmp_path, clips, finished):
+    head = shutil.copytree(finished / "head", tmp_path / "head")
+    cache = tssl.FeatureCache.open(finished / "cache")
+    manifest = json.loads((head / "head.json").read_text())
+    manifest["encoder_trained_on"] = [cache.digest(video) for video in cache.video_ids]
+    (head / "head.json").write_text(json.dumps(manifest))
+    result = tssl.finetune(clips / "videos", clips / "dataset.csv", tmp_path / "out", head=head, steps=1)
+    assert result.scores["queries_seen_by_encoder"] == 6
 
 
 def test_a_table_of_groups_alone_is_refused(tmp_path, fades, encoder):

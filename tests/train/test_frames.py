@@ -182,6 +182,17 @@ def test_joint_training_gives_an_encoder_and_a_head_that_the_rest_accepts(tmp_pa
     assert json.loads((tmp_path / "tuned/classifier.json").read_text())["head"]["change_width"] == 0
 
 
+def test_a_run_that_still_counts_as_finished_keeps_its_head(tmp_path, clips, encoder, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    tssl.pretrain_joint(clips / "videos", tmp_path, encoder=encoder, **EXACT)
+    monkeypatch.setattr("tssl.train.run.write_manifest", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tssl.pretrain_frames(clips / "videos", tmp_path, encoder=encoder, overwrite=True, **EXACT)
+    assert tssl.Head.load(tssl.pretrain_joint(clips / "videos", tmp_path, encoder=encoder, **EXACT).path)
+
+
 @pytest.mark.parametrize("train", ["pretrain_frames", "pretrain_joint"])
 def test_the_paper_s_preset_runs(tmp_path, clips, encoder, train):
     result = getattr(tssl, train)(clips / "videos", tmp_path, encoder=encoder, preset="paper", steps=1)

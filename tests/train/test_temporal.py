@@ -72,26 +72,26 @@ def test_clip_settings_follow_frame_rate_and_length(tmp_path, fps, frames, expec
     assert (batches.settings.stride, batches.settings.skips, batches.settings.window) == expected
 
 
-def test_the_head_learns_both_tasks_on_unseen_videos(tmp_path, cache):
+def test_the_head_learns_both_tasks_on_validation_videos(tmp_path, cache):
     head = tssl.pretrain_temporal(cache, tmp_path, steps=200, learning_rate=5e-3, **SMALL)
-    unseen = head.pretext["unseen"]
-    assert unseen["ofl_ap"] > 70
-    assert unseen["tsp_top1"] > unseen["tsp_chance"] + 15
-    assert head.has_seen(cache, cache.video_ids).sum() == 40 - unseen["videos"] == 36
+    validation = head.pretext["unseen"]
+    assert validation["ofl_ap"] > 70
+    assert validation["tsp_top1"] > validation["tsp_chance"] + 15
+    assert head.has_seen(cache, cache.video_ids).sum() == 40 - validation["videos"] == 36
     first, *_, last = curves(head)
-    assert all(last[side]["loss"] < first[side]["loss"] for side in ("train", "unseen"))
+    assert all(last[split]["loss"] < first[split]["loss"] for split in ("train", "unseen"))
 
 
 @pytest.mark.parametrize("preset", tssl.TemporalSettings.presets)
-def test_both_tasks_stay_at_chance_on_unseen_random_tokens(tmp_path, preset):
+def test_both_tasks_stay_at_chance_on_validation_random_tokens(tmp_path, preset):
     rng = np.random.default_rng(0)
     noise = token_cache(
         tmp_path / "cache", {f"v{i:03}": rng.normal(size=(rng.integers(6, 70), 2, 24)) for i in range(300)}
     )
     options = {"preset": preset, "steps": 200, "holdout": 0.5, "learning_rate": 5e-3, "keep": "last"}
-    unseen = tssl.pretrain_temporal(noise, tmp_path / "head", **options, **SMALL_HEAD).pretext["unseen"]
-    assert unseen["ofl_ap"] == pytest.approx(unseen["ofl_chance"], abs=1.5)
-    assert unseen["tsp_top1"] == pytest.approx(100 / 3, abs=1.5)
+    validation = tssl.pretrain_temporal(noise, tmp_path / "head", **options, **SMALL_HEAD).pretext["unseen"]
+    assert validation["ofl_ap"] == pytest.approx(validation["ofl_chance"], abs=1.5)
+    assert validation["tsp_top1"] == pytest.approx(100 / 3, abs=1.5)
 
 
 def test_pretext_scores_of_a_model_that_knows_the_answer(tmp_path):
@@ -129,12 +129,8 @@ def test_the_paper_s_preset_is_appendix_c():
     expected = reference(nn.functional.gelu(linear(tokens)) + model.backbone.positions(torch.arange(8)))
     torch.testing.assert_close(model(tokens), expected, atol=1e-4, rtol=1e-4)
     assert (settings.stride, settings.max_distance, settings.skips) == (4, 64, (1, 4, 8))
-    assert (settings.learning_rate, settings.weight_decay, settings.batch, settings.epochs) == (
-        1e-4,
-        0,
-        128,
-        80,
-    )
+    assert (settings.learning_rate, settings.weight_decay) == (1e-4, 0)
+    assert (settings.batch, settings.epochs) == (128, 80)
 
 
 def test_the_change_layer_against_a_plain_loop():
@@ -145,7 +141,7 @@ def test_the_change_layer_against_a_plain_loop():
 
 
 class Scripted:
-    """A task whose unseen loss follows a list, and whose one weight counts the steps."""
+    """This objective's validation loss follows a list, and its one weight counts the steps."""
 
     def __init__(self, losses, validation_videos=8):
         self.validation_videos = validation_videos

@@ -29,7 +29,7 @@ class Clips:
 
 
 class Batch(SimpleNamespace):
-    """Each task's `Clips` are the attribute of its name, which is None if no video is long enough."""
+    """Each task has an attribute of its name that holds its `Clips`, or None if no video is long enough."""
 
     pair: tuple[Clips, Clips] | None = None  # row i of each is the same stretch of a video, in another view
 
@@ -60,7 +60,7 @@ def sample_clips(task: PretextTask, rng: np.random.Generator, lengths: np.ndarra
 
 
 class ClipBatches:
-    """An endless, seeded sequence of batches. Batch `step` is the same whatever was sampled before it."""
+    """This is an endless, seeded sequence of batches. A batch does not depend on those sampled before it."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class ClipBatches:
         device: torch.device | str = "cpu",
         derived: bool = False,
     ) -> None:
-        """`tasks` are your own. `derived` settings are kept even if these videos would suggest others."""
+        """Pass your own `tasks`, if any. With `derived`, the settings are not fitted to these videos."""
         video_ids = cache.video_ids if video_ids is None else video_ids
         settings = settings or TemporalSettings()
         self.settings = settings = settings if derived else derive(settings, cache, video_ids)
@@ -84,10 +84,9 @@ class ClipBatches:
         self._pairs = PairSampler(settings, videos, lengths)
         # Each sampler has its own generator, so that switching one off leaves the others' clips as they were.
         self._order = [*(kind.name for kind in BUILT_IN_TASKS), "pair", *(task.name for task in tasks)]
-        possible = {name: len(pool) > 0 for name, pool in self.videos.items()} | {
-            "pair": self._pairs.size > 1
-        }
-        self.sampled = [name for name in self._order if possible[name]]  # what batches hold
+        possible = {name: len(pool) > 0 for name, pool in self.videos.items()}
+        possible["pair"] = self._pairs.size > 1
+        self.sampled = [name for name in self._order if possible[name]]  # the kinds of clip in a batch
 
     def _plans(self, name: str, rng: np.random.Generator) -> list[_Plan]:
         if name == "pair":
@@ -111,12 +110,12 @@ class ClipBatches:
         return Batch(dict.fromkeys(self.tasks) | found)
 
     def _read(self, plans: list[_Plan]) -> Iterator[Clips]:
-        """One gather serves a whole batch, since each gather visits every part of the cache."""
+        """Read a whole batch with one gather, since each gather visits every part of the cache."""
         videos, frames, views = (np.concatenate([plan[field] for plan in plans]) for field in range(3))
         tokens = torch.from_numpy(self.cache.gather(videos[:, None], frames, views[:, None]))
-        shares = tokens.to(self.device).float().split([len(plan.videos) for plan in plans])
-        for plan, share in zip(plans, shares, strict=True):
-            yield Clips(share, *plan[:3], torch.from_numpy(plan.targets).to(self.device))
+        chunks = tokens.to(self.device).float().split([len(plan.videos) for plan in plans])
+        for plan, chunk in zip(plans, chunks, strict=True):
+            yield Clips(chunk, *plan[:3], torch.from_numpy(plan.targets).to(self.device))
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.batch, count())

@@ -11,7 +11,7 @@ from tssl.temporal.settings import TemporalSettings
 
 
 class PairSampler:
-    """In a collection that is smaller than a batch, a long video gives pairs from several stretches."""
+    """Sample pairs of clips. If there are too few videos for a batch, a long one gives several pairs."""
 
     def __init__(self, settings: TemporalSettings, videos: np.ndarray, lengths: np.ndarray) -> None:
         self.videos, self.lengths = videos[lengths >= 2], lengths[lengths >= 2]

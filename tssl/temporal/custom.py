@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,15 +15,15 @@ from tssl.temporal.tasks.tsp import Skiprates
 
 BUILT_IN_TASKS = (OutOfOrderFrames, Skiprates)
 
-# It takes the tokens' dimension, and its module maps [clip, 8, dim] to [clip, 8, any width].
+# A factory takes the tokens' dimension, and returns a module that maps [clip, 8, dim] to [clip, 8, width].
 type ModelFactory = Callable[[int], nn.Module]
-# It takes the `TemporalModel` and a `Batch`, and gives a further term of the objective.
+# A loss takes the `TemporalModel` and a `Batch`, and returns a further term of the objective.
 type Loss = Callable[[Any, Any], Tensor]
 
 
 def code_name(code: Any) -> str | None:
-    """Return what a user's function, class or object is called."""
-    code = getattr(code, "func", code)  # a partial is called after its function
+    """Return the name of a user's function, class or object."""
+    code = getattr(code, "func", code)  # a partial takes the name of its function
     return None if code is None else getattr(code, "__name__", type(code).__name__)
 
 
@@ -35,9 +36,8 @@ class CustomCode:
     def __post_init__(self) -> None:
         if not all(code is None or callable(code) for code in (self.model, self.loss)):
             raise SettingError("model and loss take Python callables; pass them from Python")
-        if not isinstance(self.tasks, list | tuple) or not all(
-            isinstance(t, PretextTask) for t in self.tasks
-        ):
+        is_list = isinstance(self.tasks, list | tuple)
+        if not (is_list and all(isinstance(task, PretextTask) for task in self.tasks)):
             raise SettingError(f"tasks takes a list of instances of tssl.PretextTask; got {self.tasks!r}")
         taken = {*(kind.name for kind in BUILT_IN_TASKS), "pair", "contrast", "loss", "custom"}
         for task in self.tasks:
@@ -57,9 +57,9 @@ class CustomCode:
 
     def modules(self) -> dict[str, nn.Module]:
         """Return the loss and the tasks that are modules, since their parameters must learn too."""
-        owners = {"loss": getattr(self.loss, "__self__", self.loss)} | {
-            f"{t.name} task": t for t in self.tasks
-        }
+        loss = self.loss.func if isinstance(self.loss, partial) else self.loss
+        owners = {"loss": getattr(loss, "__self__", loss)}  # a method brings its module
+        owners |= {f"{task.name} task": task for task in self.tasks}
         return {name: owner for name, owner in owners.items() if isinstance(owner, nn.Module)}
 
     def trains(self, settings: TemporalSettings) -> bool:

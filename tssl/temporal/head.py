@@ -1,4 +1,4 @@
-"""A trained head as it is stored: `head.json` and `head.safetensors`."""
+"""A trained head is stored as `head.json` and `head.safetensors`."""
 
 import shutil
 from collections.abc import Iterable, Sequence
@@ -43,7 +43,7 @@ def read_weights(path: Path, digest: str) -> dict[str, torch.Tensor]:
 
 
 def head_fields(settings: TemporalSettings, spec: CacheSpec, digests: Iterable[str]) -> dict[str, Any]:
-    """Describe a head that trains on such tokens of the videos with these digests."""
+    """Return the manifest's fields for a head that trains on `spec`'s tokens of the videos in `digests`."""
     return {
         "settings": asdict(settings),
         "encoder": spec.encoder.name,
@@ -68,7 +68,7 @@ class Head:
         device: torch.device | str = "cpu",
         tasks: Sequence[PretextTask] = (),
     ) -> Head:
-        """No code is stored. A head that has your `model` needs it, and your `tasks` only to score them."""
+        """Load a head. No code is stored, so pass your own `model` again, and your `tasks` to score them."""
         if isinstance(path, Head):
             path.model.to(device)
             return path
@@ -86,22 +86,21 @@ class Head:
         settings = TemporalSettings.of(manifest["settings"])
         with torch.random.fork_rng([]):
             network = TemporalModel(manifest["tokens"]["dim"], settings, code)
-        wanted = network.state_dict()
+        wanted = network.state_dict()  # it lacks the user's loss and tasks unless `code` has them
+        weights = {k: v for k, v in weights.items() if k in wanted or not k.startswith("custom.")}
         try:
-            network.load_state_dict(
-                {k: v for k, v in weights.items() if k in wanted or not k.startswith("custom.")}
-            )
+            network.load_state_dict(weights)
         except RuntimeError:
             raise TsslError(f"{path} does not fit this code; pass what it was trained with") from None
         return cls(path, network.to(device).eval(), settings, manifest)
 
     @property
     def pretext(self) -> dict[str, Any]:
-        """Pretext scores at the end of training, under "train" and, if any were held out, "unseen"."""
+        """Return the final pretext scores, under "train" and, if any videos were held out, "unseen"."""
         return self.manifest["pretext"]
 
     def copy_to(self, folder: Path) -> None:
-        """Store what it takes to load this head again."""
+        """Copy the weights and the manifest into a new folder, from which this head loads again."""
         folder.mkdir()
         shutil.copyfile(self.path / WEIGHTS, folder / WEIGHTS)
         write_manifest(folder, "head", **self.manifest)
@@ -114,17 +113,17 @@ class Head:
             )
 
     def has_seen(self, cache: FeatureCache, video_ids: list[str]) -> np.ndarray:
-        """Which of these videos the head trained on, told by their content."""
+        """Return a mask of the videos that the head trained on. They are recognised by their content."""
         return cache.among(video_ids, self.manifest["trained_on"])
 
     @torch.no_grad()
     def embed_clips(self, component: str, clips: np.ndarray) -> np.ndarray:
-        """[clip, 8, dim] tokens to a block of [clip, width], in fp32 so that any machine gives the same."""
+        """Turn [clip, 8, dim] tokens into a [clip, width] component, in fp32 so that all machines agree."""
         tokens = torch.from_numpy(clips).to(next(self.model.parameters()).device).float()
         return self.model.read_out(tokens, component).cpu().numpy()
 
     def component_shares(self) -> dict[str, float]:
-        """What the temporal feature is made of. A part that no loss trained is left out."""
+        """Return each component's share of the temporal feature, leaving out one that no loss trained."""
         settings, own_loss = self.settings, self.manifest["loss"] or self.manifest.get("tasks")
         if not settings.change_width or not settings.contrast:
             return {"order": 1.0}

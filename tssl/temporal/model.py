@@ -1,4 +1,4 @@
-"""The head: the paper's temporal transformer E, a layer that describes change, and what feeds them."""
+"""The head is the paper's temporal transformer E, beside a layer that describes change."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from tssl.temporal.settings import TemporalSettings
 
 
 class ChannelDropout(nn.Module):
-    """Drops the same channels from every frame of a clip, so that no clip can be learned by heart."""
+    """Drop the same channels from every frame of a clip, so that no clip can be learned by heart."""
 
     def __init__(self, share: float) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class ChannelDropout(nn.Module):
 
 
 class Distances(nn.Module):
-    """Tells each frame how far it is from the other seven. Unlike a token, that says nothing of the video."""
+    """Tell each frame how far it is from the other seven. Unlike a token, that does not reveal the video."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Distances(nn.Module):
 
 
 class TemporalTransformer(nn.Module):
-    """Appendix C.1.1: a linear layer with GELU, learned positions, and PyTorch's transformer layers."""
+    """As in Appendix C.1.1, it has a linear layer with GELU, learned positions and transformer layers."""
 
     def __init__(self, dim: int, settings: TemporalSettings) -> None:
         super().__init__()
@@ -48,19 +48,11 @@ class TemporalTransformer(nn.Module):
         self.reduce = nn.Sequential(nn.Linear(dim, width), nn.GELU())
         self.positions = nn.Embedding(CLIP_FRAMES, width)
         self.distances = Distances(width) if settings.distances else None
-        self.layers = nn.Sequential(
-            *(
-                nn.TransformerEncoderLayer(
-                    width,
-                    settings.heads,
-                    settings.mlp_ratio * width,
-                    settings.dropout,
-                    batch_first=True,
-                    norm_first=settings.pre_norm,
-                )
-                for _ in range(settings.layers)
-            )
-        )
+        self.layers = nn.Sequential()
+        arguments = width, settings.heads, settings.mlp_ratio * width, settings.dropout
+        for _ in range(settings.layers):
+            layer = nn.TransformerEncoderLayer(*arguments, batch_first=True, norm_first=settings.pre_norm)
+            self.layers.append(layer)
         self.norm = nn.LayerNorm(width) if settings.pre_norm else nn.Identity()
         if settings.pre_norm:
             nn.init.normal_(self.positions.weight, std=0.2)
@@ -71,7 +63,7 @@ class TemporalTransformer(nn.Module):
 
 
 class ChangeLayer(nn.Module):
-    """A wide layer of detectors, each for one direction of change from an earlier frame to a later one."""
+    """Each unit of this wide layer detects one direction of change from an earlier frame to a later one."""
 
     pairs: Tensor
 
@@ -82,7 +74,7 @@ class ChangeLayer(nn.Module):
         self.register_buffer("pairs", torch.cat([frames[gap:] - frames[:-gap] for gap in (2, 4, 6)]), False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[clip, 8, dim] to [clip, change_width]: the mean response over 12 pairs of frames."""
+        """Return the [clip, change_width] mean response to 12 pairs of frames of [clip, 8, dim] tokens."""
         scales = torch.rsqrt((self.pairs @ tokens).square().mean(-1, keepdim=True) + 1e-4)
         # Differences are taken after the wide product, which then has 8 rows a clip and not 12.
         return ((self.pairs * scales) @ (tokens @ self.directions)).sub_(0.5).relu_().mean(1)
@@ -95,7 +87,7 @@ class TemporalModel(nn.Module):
         super().__init__()
         self.settings, self.code, self.tasks = settings, code, code.all_tasks(settings)
         self.register_buffer("whitening", torch.eye(dim) if settings.whiten else None)
-        # Made first, so that its start does not depend on the transformer's size.
+        # This layer is made first, so that its initial weights do not depend on the transformer's size.
         self.change = ChangeLayer(dim, settings) if settings.change_width else None
         self.backbone = TemporalTransformer(dim, settings) if code.model is None else code.model(dim)
         self.dropout = ChannelDropout(settings.channel_dropout)
@@ -105,15 +97,14 @@ class TemporalModel(nn.Module):
             raise SettingError(f"a model must map [2, 8, {dim}] to [2, 8, width]; this gave {list(shape)}")
         width = shape[-1]
         self.output_layers = {task.name: task.output_layer(width) for task in self.tasks}
-        # What belongs to a user's loss and tasks lies apart, so that the head loads without their code.
+        # The modules of a user's loss and tasks are kept apart, so that the head loads without their code.
         self.custom = nn.ModuleDict(code.modules())
         for task in self.tasks:
             owner, name = (self.custom, f"{task.name} layer") if task in code.tasks else (self, task.name)
             owner.add_module(name, self.output_layers[task.name])
         if settings.contrast and self.change is None:
-            self.project = nn.Sequential(
-                nn.Linear(2 * width, 2 * width), nn.ReLU(), nn.Linear(2 * width, 128)
-            )
+            pooled = 2 * width
+            self.project = nn.Sequential(nn.Linear(pooled, pooled), nn.ReLU(), nn.Linear(pooled, 128))
         self.train()
 
     def prepare(self, tokens: Tensor) -> Tensor:
@@ -126,11 +117,11 @@ class TemporalModel(nn.Module):
         return tokens
 
     def _through(self, part: nn.Module, prepared: Tensor) -> Tensor:
-        """In training, each rank computes its share of the clips."""
+        """Apply `part`. In training, channels are dropped and each rank computes its share of the clips."""
         return ranks.shared(part, self.dropout(prepared)) if self.training else part(prepared)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[clip, 8, dim] frame tokens f to [clip, 8, width] outputs e."""
+        """Map the [clip, 8, dim] frame tokens f to the [clip, 8, width] outputs e."""
         return self._through(self.backbone, self.prepare(tokens))
 
     def ofl_logits(self, outputs: Tensor) -> Tensor:
@@ -138,29 +129,29 @@ class TemporalModel(nn.Module):
         return self.output_layers["ofl"](outputs)[..., 0]
 
     def tsp_logits(self, outputs: Tensor) -> Tensor:
-        """Return [clip, 7, class] logits of each skip, for the same purpose."""
+        """Return [clip, 7, class] logits of each skip, for a look at what the head learned."""
         return self.output_layers["tsp"](outputs.diff(dim=1))
 
     def embedding(self, tokens: Tensor) -> Tensor:
-        """What the contrastive loss compares: the change layer's response, or else the pooled outputs."""
+        """Return what the contrastive loss compares: the change layer's response, or the pooled outputs."""
         if self.change is None:
             return self.project(pool(self(tokens), "halves"))
-        # Standardised over the batch, as it will be over the collection when it is read out.
+        # The response is standardised over the batch, as it will be over the collection at read-out.
         return F.batch_norm(self.read_out(tokens, "change").float(), None, None, training=True)
 
     @property
     def components(self) -> tuple[str, ...]:
-        """The names of the vectors that are joined into the temporal feature."""
+        """Return the names of the vectors that are joined into the temporal feature."""
         return ("order",) if self.change is None else ("order", "change")
 
     def read_out(self, tokens: Tensor, component: str) -> Tensor:
-        """[clip, the block's width]."""
+        """Return one component of the temporal feature, as [clip, the component's width]."""
         if component == "change" and self.change is not None:
             return self._through(self.change, self.prepare(tokens))
         return pool(self(tokens), self.settings.pooling)
 
 
 def pool(outputs: Tensor, pooling: str) -> Tensor:
-    """One vector for each clip. A plain mean loses the direction of time, which two halves keep."""
+    """Return one vector for each clip. A plain mean loses the direction of time, which two halves keep."""
     parts = 2 if pooling == "halves" else 1
     return outputs.unflatten(1, (parts, -1)).mean(2).flatten(1)

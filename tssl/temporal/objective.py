@@ -21,7 +21,7 @@ def loss_terms(model: TemporalModel, batch: Batch, extra: Loss | None = None) ->
     """Return each term that the settings and the batch allow, and as "loss" their weighted sum (Eq. 5)."""
     tasks = [(task, clips) for task in model.tasks if task.weight and (clips := getattr(batch, task.name))]
     tokens = [clips.tokens for _, clips in tasks]
-    outputs = model(torch.cat(tokens)).split([len(share) for share in tokens]) if tasks else ()  # one pass
+    outputs = model(torch.cat(tokens)).split([len(chunk) for chunk in tokens]) if tasks else ()  # one pass
     terms, weights = {}, {"contrast": model.settings.contrast, "custom": 1.0}
     for (task, clips), output in zip(tasks, outputs, strict=True):
         terms[task.name] = task.loss(model.output_layers[task.name], output, clips.targets)
@@ -37,12 +37,13 @@ def loss_terms(model: TemporalModel, batch: Batch, extra: Loss | None = None) ->
 
 def task_scores(model: TemporalModel, task: PretextTask, tokens: Tensor, targets: Tensor) -> dict[str, float]:
     """Return a task's scores on these clips, under names such as "ofl_ap"."""
-    outputs = torch.cat([model(share.to(targets.device).float()) for share in tokens.split(_CLIPS_AT_ONCE)])
+    outputs = torch.cat([model(chunk.to(targets.device).float()) for chunk in tokens.split(_CLIPS_AT_ONCE)])
     scores = task.score(model.output_layers[task.name], outputs, targets)
     return {f"{task.name}_{name}": float(value) for name, value in scores.items()}
 
 
 def no_scores(model: TemporalModel) -> dict[str, float | None]:
+    """Return None under the name of each score that the tasks declare."""
     return {f"{task.name}_{name}": None for task in model.tasks for name in task.score_names}
 
 
@@ -52,9 +53,9 @@ def pretext_scores(
 ) -> dict[str, float | None]:
     """Score each task on the same clips of an augmented view, whatever the model trained on."""
     rng, clock, scores = np.random.default_rng(0), cache.clock(model.settings.rate), no_scores(model)
-    everyone, device = cache.positions(video_ids), next(model.parameters()).device
+    indices, device = cache.positions(video_ids), next(model.parameters()).device
     for task in (task.for_scoring() for task in model.tasks):
-        if len(pool := everyone[task.accepts(clock.lengths[everyone], clock.steady[everyone])]):
+        if len(pool := indices[task.accepts(clock.lengths[indices], clock.steady[indices])]):
             videos = np.resize(rng.permutation(pool), clips)
             frames, targets = sample_clips(task, rng, clock.lengths[videos])
             views = cache.augmented_views(rng, clips)[:, None]

@@ -24,18 +24,18 @@ def spread_clips(lengths: np.ndarray, phases: np.ndarray, frames: int = CLIP_FRA
 
 
 def window_clips(
-    rng: np.random.Generator, lengths: np.ndarray, window: int, frames: int = CLIP_FRAMES
+    rng: np.random.Generator, lengths: np.ndarray, window_frames: int, frames: int = CLIP_FRAMES
 ) -> np.ndarray:
     """Take evenly spaced frames from a random window of each video."""
-    spans = np.minimum(lengths, window)
+    spans = np.minimum(lengths, window_frames)
     starts = rng.integers(lengths - spans + 1)
     return starts[:, None] + spread_clips(spans, rng.random((len(spans), 1)), frames)
 
 
-def epoch_shares(lengths: np.ndarray, window: int) -> np.ndarray:
-    """An epoch takes a clip from each video, and from a long one a clip for every 16 windows."""
-    return np.maximum(1, lengths // (16 * window))
+def epoch_shares(lengths: np.ndarray, window_frames: int) -> np.ndarray:
+    """Return how many clips each video gives in an epoch: one, or one for every 16 windows if it is long."""
+    return np.maximum(1, lengths // (16 * window_frames))
 
 
-def epoch_clips(lengths: np.ndarray, window: int) -> int:
-    return int(epoch_shares(lengths, window).sum())
+def epoch_clips(lengths: np.ndarray, window_frames: int) -> int:
+    return int(epoch_shares(lengths, window_frames).sum())

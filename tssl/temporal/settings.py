@@ -18,7 +18,7 @@ _STRIDE_SECONDS = 0.148  # the paper's stride of 4, at 24 to 30 frames per secon
 _SPAN_SECONDS = 0.27
 _SMALLER_SKIPS = ((1, 2, 4), (1, 2, 3), (1, 2))
 
-# Appendix C. What it leaves unsaid is torch.nn.TransformerEncoderLayer's default, except for dropout.
+# These follow Appendix C. Where it is silent we use nn.TransformerEncoderLayer's defaults, but no dropout.
 PAPER_OPTIMISER = {
     "epochs": 80,
     "step_range": (1, 2**31),

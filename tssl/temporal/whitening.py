@@ -1,4 +1,4 @@
-"""A linear map that turns down the directions in which frame-wise crops shake a token."""
+"""Whitening is a linear map that turns down the directions in which frame-wise crops shake a token."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,10 @@ _PAIRS = 16_384
 
 
 def jitter_whitening(cache: FeatureCache, video_ids: Sequence[str]) -> np.ndarray:
-    """[dim, dim]. Neighbouring frames of an augmented view differ by little but their crops.
+    """Return the [dim, dim] matrix that whitens the differences between neighbouring frames.
 
-    The covariance of those differences is shrunk halfway to the identity, so few videos do no harm.
+    In an augmented view, those frames differ by little but their crops. The covariance of the differences
+    is shrunk halfway to the identity, so that a few videos are enough.
     """
     rng, videos = np.random.default_rng(0), cache.positions(video_ids)
     videos = videos[cache.frame_counts[videos] > 1]

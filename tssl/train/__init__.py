@@ -1,1 +1,1 @@
-"""The training loop, and the trainers that use it."""
+"""This package holds the training loop and the trainers that use it."""

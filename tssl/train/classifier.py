@@ -1,4 +1,4 @@
-"""A fine-tuned video classifier: the model, its folder, and its predictions over clips and crops."""
+"""A fine-tuned video classifier is loaded from its folder, and predicts from several clips and crops."""
 
 from dataclasses import dataclass, replace
 from itertools import batched
@@ -35,7 +35,7 @@ _VIDEOS_AT_ONCE = 4
 
 
 class ClipClassifier(nn.Module):
-    """A linear layer on the mean token and the head's output, each standardised.
+    """Apply a linear layer to the mean token and the head's output, after standardising both.
 
     A video backbone has no head: its mean token is its clip's feature.
     """
@@ -52,29 +52,21 @@ class ClipClassifier(nn.Module):
         super().__init__()
         self.encoder = TrainableEncoder(encoder, settings, device, crops)
         self.frames, self.components = (CLIP_FRAMES, head.components) if head else (encoder.frames, ())
-        width, probe = encoder.info.dim, torch.zeros(2, CLIP_FRAMES, encoder.info.dim)
+        width, example = encoder.info.dim, torch.zeros(2, CLIP_FRAMES, encoder.info.dim)
         if head:
             with torch.no_grad():
-                width += sum(
-                    head.cpu().eval().read_out(probe, component).shape[1] for component in head.components
-                )
+                width += sum(head.cpu().eval().read_out(example, name).shape[1] for name in head.components)
         linear = nn.Linear(width, classes)
         nn.init.zeros_(linear.weight)  # so that no random gradient reaches the pretrained weights
         classify = nn.Sequential(nn.BatchNorm1d(width, affine=False), nn.Dropout(settings.dropout), linear)
         self.top: Any = nn.ModuleDict(({"head": head} if head else {}) | {"classify": classify}).to(device)
 
     def forward(self, own: Tensor, videos: int) -> Tensor:
-        """[video, clip, class] logits, from this rank's `encoder.frozen_part`."""
+        """Return [video, clip, class] logits, given this rank's `encoder.frozen_part`."""
         clips = self.encoder(own, videos).flatten(0, 1)
-        components = [
-            clips.mean(1),
-            *(self.top.head.read_out(clips, component) for component in self.components),
-        ]
-        return (
-            self.top.classify(torch.cat([b.float() for b in components], 1))
-            .float()
-            .unflatten(0, (videos, -1))
-        )
+        components = [clips.mean(1), *(self.top.head.read_out(clips, name) for name in self.components)]
+        features = torch.cat([component.float() for component in components], 1)
+        return self.top.classify(features).float().unflatten(0, (videos, -1))
 
 
 @dataclass(frozen=True)
@@ -86,7 +78,7 @@ class Classifier:
     labels: list[str]
     multi_label: bool
     fps: float  # frames a second, as in training
-    window: int  # how many of those a clip is spread over
+    window: int  # how many frames at that rate a clip covers
 
     @classmethod
     def load(cls, path: PathLike, device: str = "auto") -> Classifier:

@@ -34,7 +34,7 @@ def _scan(
     stored = read_json(folder / METADATA) if folder and (folder / METADATA).exists() else {}
     found: dict[str, VideoMetadata | str] = {}
 
-    def look(source: Source) -> VideoMetadata | str:
+    def read(source: Source) -> VideoMetadata | str:
         try:
             with as_video_error(source.path):
                 if "seconds" in (known := stored.get(source.id, {})) and known["stamp"] == source.stamp():
@@ -45,15 +45,15 @@ def _scan(
 
     def remember() -> None:
         if folder and not ranks.rank():
-            sound = {video: vars(known) for video, known in found.items() if not isinstance(known, str)}
-            write_json(folder / METADATA, stored | sound, indent=None)
+            readable = {video: vars(known) for video, known in found.items() if not isinstance(known, str)}
+            write_json(folder / METADATA, stored | readable, indent=None)
 
     own, timer = sources[ranks.rank() :: ranks.count()], SaveTimer()
     with (
         ThreadPoolExecutor(cores := core_count()) as pool,
         Phase(progress, "Checking", "files", len(own)) as phase,
     ):
-        for source, result in zip(own, pool.map(look, own, buffersize=4 * cores), strict=True):
+        for source, result in zip(own, pool.map(read, own, buffersize=4 * cores), strict=True):
             found[source.id] = result
             phase.advance()
             timer.save_if_due(remember)
@@ -73,7 +73,7 @@ class Collection:
         progress: Progress,
         fps: float | None = None,
     ) -> None:
-        """Leave out the videos that do not decode. `fps` is a trained model's; None is the median."""
+        """Leave out the videos that do not decode. Pass a trained model's `fps`, or None for the median."""
         self.spec, self.progress, found = spec, progress, _scan(sources, folder, progress)
         self.skipped: dict[str, str] = {}  # video id to cause
         for source in sources:

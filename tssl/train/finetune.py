@@ -1,4 +1,4 @@
-"""`tssl finetune`: train encoder and head with labels, and test on several clips and crops (Table 10)."""
+"""`tssl finetune` trains encoder and head with labels, and tests on several clips and crops (Table 10)."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -44,7 +44,7 @@ class Finetuned:
 
 class LabelObjective(PixelObjective):
     def __init__(self, truth: np.ndarray, multi_label: bool, *arguments: Any) -> None:
-        """`truth`: [video of the collection, class] bool."""
+        """`truth` is a [video, class] mask, with a row for each video of the collection."""
         self.truth, self.multi_label = truth, multi_label
         super().__init__(*arguments)
 
@@ -59,9 +59,8 @@ class LabelObjective(PixelObjective):
             loss = F.binary_cross_entropy_with_logits(logits, target, reduction="sum") / len(target)
         else:
             loss = F.cross_entropy(logits, target, label_smoothing=self.settings.smoothing)
-        return {"loss": loss} | (
-            {} if self.model.training else _scores(logits.cpu().numpy(), truth, self.multi_label)
-        )
+        scores = {} if self.model.training else _scores(logits.cpu().numpy(), truth, self.multi_label)
+        return {"loss": loss} | scores
 
 
 def _scores(predicted: np.ndarray, truth: np.ndarray, multi_label: bool) -> dict[str, float]:
@@ -82,11 +81,7 @@ def _test(run: TrainingRun, collection: Collection, videos: np.ndarray, truth: n
     """Score the stored classifier on these videos."""
     classifier = Classifier.load(run.folder, str(run.device))
     found, settings = classifier.probabilities(collection, videos), classifier.settings
-    scores: dict[str, Any] = {
-        "videos": len(found),
-        "clips": settings.test_clips,
-        "crops": settings.test_crops,
-    }
+    scores = dict[str, Any](videos=len(found), clips=settings.test_clips, crops=settings.test_crops)
     if found:
         scored = truth[[collection.indices[video] for video in found]]
         scores |= _scores(np.stack(list(found.values())), scored, classifier.multi_label)
@@ -113,11 +108,8 @@ def finetune(
     A `head` brings its own encoder and sampling; without one, a new head of the preset is trained. A video
     model as the encoder needs no head, and `backbone` ("swin" or "timesformer") inflates an encoder to one.
     """
-    run, sources, preset = (
-        TrainingRun(out, "classifier", options),
-        find_videos(videos),
-        options.get("preset", "default"),
-    )
+    run, sources = TrainingRun(out, "classifier", options), find_videos(videos)
+    preset = options.get("preset", "default")
     rows = match_rows(dataset, [source.id for source in sources], run.progress)
     _train_rows(rows, dataset)
     labels, truth, multi_label = label_matrix(rows, dataset)
@@ -137,6 +129,8 @@ def finetune(
     truth = truth[[row.video in collection.indices for row in rows]]
     rows = [row for row in rows if row.video in collection.indices]
     val, test = (np.flatnonzero([row.split == split for row in rows]) for split in ("val", "test"))
+    split, scored = ("test", test) if len(test) else ("val", val)
+    shared = shared_groups([row for row in rows if row.split in ("train", split)], run.progress)
     if not finished:
         # Val rows may choose the weights only if they are not the rows that are scored.
         validates = len(val) > 1 and len(test) > 0
@@ -144,9 +138,8 @@ def finetune(
         collection.splits |= {VALIDATION: val} if validates else {}
         with seeded(settings.seed):
             temporal, described = starting_model(start, pretrained, preset, settings, collection)
-            crops = (
-                settings.total_steps(len(collection.train_lengths)) * settings.batch * samplers.CLIP_FRAMES
-            )
+            steps = settings.total_steps(len(collection.train_lengths))
+            crops = steps * settings.batch * samplers.CLIP_FRAMES
             model = ClipClassifier(start.encoder, temporal, len(labels), settings, run.device, crops)
         window = (described["head"] or described["clips"])["window"]
         crop = augmenter(start.spec.encoder.image_size, Augmentation(frame_crop=False), settings.flip)
@@ -160,9 +153,7 @@ def finetune(
 
         run.finish(write, **described, spec=asdict(start.spec), kept=kept, trained_on=collection.trained_on())
 
-    split = "test" if len(test) else "val"
-    shared = shared_groups([row for row in rows if row.split in ("train", split)], run.progress)
     scores = {"split": split, "groups_in_train_and_test": len(shared)}
-    scores |= _test(run, collection, test if len(test) else val, truth)
+    scores |= _test(run, collection, scored, truth)
     ranks.on_first(lambda: write_json(run.folder / SCORES, scores))
     return Finetuned(run.folder, scores, collection.skipped)

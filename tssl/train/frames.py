@@ -46,7 +46,7 @@ def within_clip_loss(first: Tensor, second: Tensor, temperature: float) -> Tenso
 
 
 def projection_head(dim: int) -> nn.Module:
-    """This is Appendix C.1.2's. It is dropped after training, so it needs no running statistics."""
+    """Return Appendix C.1.2's projection. It serves only in training, so it has no running statistics."""
     norm = nn.BatchNorm1d(512, track_running_stats=False)
     return nn.Sequential(nn.Linear(dim, 512, bias=False), norm, nn.ReLU(), nn.Linear(512, 128))
 
@@ -103,7 +103,7 @@ class TrainedEncoder:
 
     path: Path
     first: dict[str, Any]  # the line of the metrics file from before training
-    kept: dict[str, Any]  # and that of the weights which were stored
+    kept: dict[str, Any]  # the line of the weights that were stored
     skipped: dict[str, str]  # video id to cause
 
     def __fspath__(self) -> str:
@@ -131,7 +131,8 @@ def train_encoder(
 
     run.begin(encoder=start.spec.encoder.name)
     collection = Collection(sources_of(rows, sources), start.spec, run.folder, run.progress)
-    if VALIDATION not in collection.split(rows, settings.holdout).splits and settings.holdout:
+    collection.split(rows, settings.holdout)
+    if settings.holdout and VALIDATION not in collection.splits:
         run.progress.note(
             "There are too few videos to hold any out, so training is watched on its own videos."
         )
@@ -141,13 +142,9 @@ def train_encoder(
         schedule = Schedule.of(settings, objective.epoch_clips)
         schedule.min_cosine, schedule.not_worse = settings.min_cosine, kind.not_worse
         first, kept = run.train(objective, schedule)
-    results = {
-        "first": first,
-        "kept": kept,
-        "skipped": collection.skipped,
-        "trained_on": collection.trained_on(),
-    }
-    return TrainedEncoder.of(run.folder, run.finish(lambda: objective.write(run), **results))
+    results = {"first": first, "kept": kept, "skipped": collection.skipped}
+    manifest = run.finish(lambda: objective.write(run), **results, trained_on=collection.trained_on())
+    return TrainedEncoder.of(run.folder, manifest)
 
 
 @named_options

@@ -52,16 +52,16 @@ class JointObjective(FrameObjective):
         head, scores = self.model.head, dict[str, float]()
         found: dict[str, Clips | None] = {task.name: None for task in head.tasks}
         for number, task in enumerate(self.tasks):
-            clip, rows = number and number + 1, np.flatnonzero(plan.targets[f"{task.name} accepts"])
+            clip = number + 1 if number else 0  # clip 1 is the second view of clip 0
+            rows = np.flatnonzero(plan.targets[f"{task.name} accepts"])
             if len(rows) and task.weight:
                 targets = torch.from_numpy(plan.targets[task.name][rows]).to(self.device)
                 origin = plan.videos[rows], plan.frames[rows, clip], np.ones_like(rows)
                 found[task.name] = Clips(tokens[rows, clip], *origin, targets)
                 scores |= {} if head.training else task_scores(head, task, tokens[rows, clip], targets)
         frames, temporal = super().of_tokens(tokens, plan), loss_terms(head, Batch(found))
-        return (
-            frames | temporal | scores | {"loss": temporal["loss"] + self.settings.contrast * frames["loss"]}
-        )
+        loss = temporal["loss"] + self.settings.contrast * frames["loss"]
+        return frames | temporal | scores | {"loss": loss}
 
     def write(self, run: TrainingRun) -> str:
         head, kept, collection = self.model.head, run.manifest["kept"], self.loader.collection

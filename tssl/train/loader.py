@@ -1,4 +1,4 @@
-"""Batches of crops. Threads decode and augment the next batch while this one trains."""
+"""The loader makes batches of crops. Threads decode and augment the next batch while this one trains."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,27 +18,26 @@ from tssl.train.collection import Collection
 from tssl.video import render
 from tssl.video.views import Augmentation, plan_view
 
-# A clip's frames, and a text that seeds it, to its crops: each [frame, height, width, 3] uint8.
+# A cropper turns a clip's frames and a text to seed it into crops. Both are [frame, height, width, 3] uint8.
 type Cropper = Callable[[Tensor, str], Tensor]
 
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """What a batch is made of. It depends on the seed and the batch's number alone."""
+    """A plan says which frames make up a batch. It depends on the seed and the batch's number alone."""
 
     key: str
-    videos: np.ndarray  # [video] places in the collection
+    videos: np.ndarray  # [video] indices into the collection
     frames: np.ndarray  # [video, clip, frame]; each clip is augmented on its own
     targets: dict[str, np.ndarray] = field(default_factory=dict)  # each [video, ...]
 
     def rows(self, kept: np.ndarray) -> BatchPlan:
-        return BatchPlan(
-            self.key, self.videos[kept], self.frames[kept], {k: v[kept] for k, v in self.targets.items()}
-        )
+        targets = {name: values[kept] for name, values in self.targets.items()}
+        return BatchPlan(self.key, self.videos[kept], self.frames[kept], targets)
 
 
 def augmenter(size: int, augmentation: Augmentation, flip: bool = True, colour: bool = True) -> Cropper:
-    """Eq. 6, by the code that makes a cache's views. Without `colour`, nothing is erased either."""
+    """Return a cropper that applies Eq. 6 as a cache's views do. Without `colour`, it also erases nothing."""
 
     def crop(frames: Tensor, key: str) -> Tensor:
         plan = plan_view(augmentation, 0, key, 1, 0, len(frames))
@@ -51,9 +50,10 @@ def augmenter(size: int, augmentation: Augmentation, flip: bool = True, colour: 
 
 
 def epoch_order(videos: np.ndarray, lengths: np.ndarray, window: int, batch: int, seed: int) -> Callable:
-    """From a batch's number to its videos. None comes twice in a batch, where it would be its own negative.
+    """Return a function from a batch's number to its videos.
 
-    Epochs are permutations. With videos long enough to count several times, they are drawn by that weight.
+    No video comes twice in a batch, where it would be its own negative. An epoch is a permutation, unless
+    some videos are long enough to count several times. Then videos are sampled in proportion to that count.
     """
     shares, size = epoch_shares(lengths, window), min(batch, len(videos))
 
@@ -64,14 +64,14 @@ def epoch_order(videos: np.ndarray, lengths: np.ndarray, window: int, batch: int
     def pick(number: int) -> np.ndarray:
         if shares.max() > 1:
             return np.random.default_rng([seed, number]).choice(videos, size, False, shares / shares.sum())
-        epoch, place = divmod(number, len(videos) // size)
-        return order(epoch)[place * size : (place + 1) * size]
+        epoch, position = divmod(number, len(videos) // size)
+        return order(epoch)[position * size : (position + 1) * size]
 
     return pick
 
 
 class Loader:
-    """Each rank loads its own rows of a draw. Use it in a `with` block."""
+    """Each rank loads its own rows of a batch. Use it in a `with` block."""
 
     def __init__(self, collection: Collection, crop: Cropper, device: torch.device) -> None:
         self.collection, self.crop, self.device = collection, crop, device
@@ -96,7 +96,10 @@ class Loader:
             self._pending[plan.key] = [self._pool.submit(self._video, plan, row) for row in rows]
 
     def crops(self, plan: BatchPlan, following: BatchPlan | None = None) -> tuple[Tensor, BatchPlan]:
-        """[own video, clip, frame, size, size, 3], and the draw without the videos that stopped decoding."""
+        """Return this rank's [video, clip, frame, size, size, 3] crops, and start loading `following`.
+
+        The plan is returned too, without any videos that have stopped decoding.
+        """
         started = perf_counter()
         self.begin(plan)
         done: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""The one training loop: mixed precision, accumulation, DDP, validation, checkpoints and exact resuming."""
+"""The one training loop does mixed precision, accumulation, DDP, validation, checkpoints and resuming."""
 
 import json
 import math
@@ -23,7 +23,7 @@ from tssl.datasets.folds import VALIDATION
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.jsonl"
 MIN_VALIDATION_VIDEOS = 8  # the loss on fewer is too noisy to choose weights or to lower the learning rate
-_PLATEAU_PATIENCE = 3  # validations without a new best, before the rate is halved
+_PLATEAU_PATIENCE = 3  # validations without a new best, before the learning rate is halved
 
 
 class Objective(Protocol):
@@ -33,10 +33,10 @@ class Objective(Protocol):
     def validation_videos(self) -> int: ...
 
     def loss(self, batch: int) -> Tensor:
-        """The loss of the batch with this number, which depends on that and the seed alone."""
+        """Return the loss of the batch with this number, which depends on that and the seed alone."""
 
     def measure(self) -> dict[str, dict[str, float]]:
-        """Figures with a "loss" among them, under "train" and, if any videos are held out, "unseen"."""
+        """Return figures that include a "loss", under "train" and, if videos are held out, "unseen"."""
 
 
 @dataclass
@@ -63,31 +63,32 @@ class Schedule:
 class _State:
     step: int
     history: list[dict[str, Any]]
-    scale: float = 1.0  # what plateaus have left of the learning rate
-    waited: int = 0
+    scale: float = 1.0  # a factor of the learning rate, which each plateau halves
+    waited: int = 0  # measurements without a new best loss
     best_loss: float = math.inf
     kept: int = 0  # the line of the history whose weights training ends with
     kept_weights: dict[str, Tensor] | None = None
-    strayed: bool = False
+    strayed: bool = False  # the "cosine" has fallen below `min_cosine`
 
 
 def _learning_rate(schedule: Schedule, state: _State) -> float:
-    rate = schedule.settings.learning_rate
+    peak = schedule.settings.learning_rate
     if state.step < schedule.warmup:
-        return rate * (state.step + 1) / schedule.warmup
+        return peak * (state.step + 1) / schedule.warmup
     if schedule.settings.schedule == "plateau":
-        return rate * state.scale
-    through = (state.step - schedule.warmup) / max(1, schedule.steps - schedule.warmup)
-    return rate * (1 + math.cos(math.pi * through)) / 2
+        return peak * state.scale
+    elapsed = (state.step - schedule.warmup) / max(1, schedule.steps - schedule.warmup)
+    return peak * (1 + math.cos(math.pi * elapsed)) / 2
 
 
 def _changing(model: nn.Module) -> dict[str, Tensor]:
-    """The model's state without its frozen parameters, which may be most of it."""
+    """Return the model's state without its frozen parameters, which may be most of it."""
     frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
     return {name: value for name, value in model.state_dict().items() if name not in frozen}
 
 
 def _measure(objective: Objective, schedule: Schedule, state: _State) -> None:
+    """Add a line to the history, watch for a plateau, and decide whether to keep these weights."""
     objective.model.eval()
     with torch.no_grad():
         figures = objective.measure()
@@ -118,7 +119,7 @@ def autocast(device: torch.device, settings: OptimiserSettings) -> torch.autocas
 
 
 class _LossModule(nn.Module):
-    """A task's loss as a forward pass, which is what DDP wraps."""
+    """DDP wraps a forward pass, so this module presents an objective's loss as one."""
 
     def __init__(self, objective: Objective) -> None:
         super().__init__()
@@ -129,7 +130,7 @@ class _LossModule(nn.Module):
 
 
 class Stepper:
-    """Takes steps with AdamW, which without decay is the paper's Adam. Biases and norms never decay."""
+    """Take steps with AdamW, which without decay is the paper's Adam. Biases and norms never decay."""
 
     def __init__(self, objective: Objective, schedule: Schedule, device: torch.device) -> None:
         self.settings, self.device, self.clip_norm = schedule.settings, device, schedule.clip_norm
@@ -137,17 +138,12 @@ class Stepper:
         for name, parameter in objective.model.to(device).train().named_parameters():
             if parameter.requires_grad:
                 groups.setdefault((name.startswith("encoder."), parameter.ndim > 1), []).append(parameter)
-        self.optimiser = torch.optim.AdamW(
-            [
-                {
-                    "params": parameters,
-                    "share": vars(self.settings)["encoder_rate"] if in_encoder else 1.0,
-                    "weight_decay": self.settings.weight_decay * decays,
-                }
-                for (in_encoder, decays), parameters in groups.items()
-            ],
-            fused=True,
-        )
+        options = []
+        for (in_encoder, decays), parameters in groups.items():
+            share = vars(self.settings)["encoder_rate"] if in_encoder else 1.0  # of the learning rate
+            decay = self.settings.weight_decay * decays
+            options.append({"params": parameters, "share": share, "weight_decay": decay})
+        self.optimiser = torch.optim.AdamW(options, fused=True)
         self.objective: Any = _LossModule(objective)
         if ranks.count() > 1:
             self.objective = DistributedDataParallel(self.objective, find_unused_parameters=True)
@@ -207,14 +203,14 @@ def train(
     progress: Progress,
     tensorboard: bool,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Train `task.model` in place, from the checkpoint in `folder` if there is one.
+    """Train `objective.model` in place, from the checkpoint in `folder` if there is one.
 
-    Returns the first line of the metrics file, and the line of the weights that were kept.
+    Return the first line of the metrics file, and the line of the weights that were kept.
     """
     take_step, model, checkpoint = Stepper(objective, schedule, device), objective.model, folder / CHECKPOINT
-    state, writes = _State(0, []), ranks.rank() == 0
+    state, optimiser, writes = _State(0, []), take_step.optimiser, ranks.rank() == 0
     if checkpoint.exists():
-        state = _resume(checkpoint, model, take_step.optimiser)
+        state = _resume(checkpoint, model, optimiser)
         progress.note(f"Resuming from step {state.step:,}.")
     board = _board(folder, state.step and state.step + 1) if tensorboard and writes else None
 
@@ -229,11 +225,7 @@ def train(
 
     def save() -> None:
         _check_finite(total, model, state.step, checkpoint)
-        saved = {
-            "model": _changing(model),
-            "optimiser": take_step.optimiser.state_dict(),
-            "state": vars(state),
-        }
+        saved = {"model": _changing(model), "optimiser": optimiser.state_dict(), "state": vars(state)}
         with new_file(checkpoint) as path, path.open("wb") as file:
             torch.save(saved, file)
 
@@ -263,7 +255,7 @@ def train(
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Modules made in this block start alike on every rank and device."""
+    """Give the modules that are made in this block the same initial weights on every rank and device."""
     with torch.random.fork_rng([]):
         seed_torch(seed, torch.device("cpu"))
         yield

@@ -1,4 +1,4 @@
-"""What fine-tuning starts from: an image encoder with a trained or a new head, or a video backbone."""
+"""Fine-tuning starts from an image encoder with a trained or a new head, or from a video backbone."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -20,20 +20,22 @@ from tssl.train.start import Start, clip_window
 
 
 def _head_options(head: Head, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The head's encoder and sampling fill in what `options` leave out."""
+    """Fill in what `options` leave out with the head's encoder and sampling."""
     if head.manifest["model"]:
         raise TsslError(f"{head.path} has your own model, which a classifier cannot store; use a plain head")
     beside = (head.path / "encoder.json").is_file()  # after joint training, wherever the folder has moved
     tokens = head.manifest["tokens"] | {"encoder": head.path if beside else head.manifest["encoder"]}
-    return {**options} | {
-        name: tokens[name] for name in TokenOptions.__annotations__ if options.get(name) is None
-    }
+    missing = [name for name in TokenOptions.__annotations__ if options.get(name) is None]
+    return {**options} | {name: tokens[name] for name in missing}
 
 
 def starting_point(
     head: PathLike | Head | None, backbone: str | None, options: Mapping[str, Any], out: PathLike
 ) -> tuple[Start, Head | None, FinetuneSettings]:
-    """A joint folder as the encoder brings its head, and one of masked pretraining its video model."""
+    """Load the encoder and the head, and choose the settings.
+
+    An encoder from joint training brings its head, and one from masked pretraining its video model.
+    """
     if head is not None and backbone is not None:
         raise SettingError("a video backbone takes no head; leave one of them out")
     if head is None and (encoder := options.get("encoder")) and Path(encoder, "encoder.json").is_file():
@@ -42,13 +44,14 @@ def starting_point(
         if stored["method"] == "masked" and stored["weights"]:
             options = {**options, "encoder": Path(encoder, VIDEO_MODEL)}
     if head is not None:
-        # It is read anew, so that the caller's stays as it is, and without the layers of their own tasks.
+        # Read it again, which leaves the caller's head as it is and drops the layers of their own tasks.
         head = Head.load(head.path if isinstance(head, Head) and not head.manifest["model"] else head)
         options = _head_options(head, options)
     start = Start.load({**options, "backbone": backbone}, out, load_model)
     if head is not None:
         head.check_fits(start.spec, start.spec.encoder.name)
         inherited = {*start.spec.trained_on, *head.manifest["trained_on"]}
+        inherited.update(head.manifest.get("encoder_trained_on", ()))  # a copy of the encoder may not know
         start = Start(start.encoder, replace(start.spec, trained_on=tuple(sorted(inherited))))
     if backbone is None and start.encoder.frames == 1:
         return start, head, finetune_settings(None, options)

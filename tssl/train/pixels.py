@@ -17,11 +17,8 @@ class PixelObjective(ABC):
 
     def __init__(self, model: Any, loader: Loader, settings: Any, window: int) -> None:
         self.model, self.loader, self.settings, self.window = model, loader, settings, window
-        self.device, self.lengths, splits = (
-            loader.device,
-            loader.collection.clock.lengths,
-            loader.collection.splits,
-        )
+        self.device, self.lengths = loader.device, loader.collection.clock.lengths
+        splits = loader.collection.splits
         train, self.validation_videos = splits["train"], len(splits.get(VALIDATION, ()))
         self.epoch_clips = samplers.epoch_clips(self.lengths[train], window)
         self._order = epoch_order(train, self.lengths[train], window, settings.batch, settings.seed)
@@ -34,7 +31,7 @@ class PixelObjective(ABC):
                 self._fixed[split] = self.inputs(crops, plan), plan
 
     def inputs(self, crops: Tensor, plan: BatchPlan) -> Any:
-        """The part of the work that training does not change."""
+        """Do the part of the forward pass that training does not change."""
         return self.model.encoder.frozen_part(crops)
 
     @abstractmethod
@@ -42,7 +39,7 @@ class PixelObjective(ABC):
 
     @abstractmethod
     def terms(self, inputs: Any, plan: BatchPlan) -> dict[str, Any]:
-        """The "loss", and in evaluation mode the other figures that are worth watching."""
+        """Return the "loss", and in evaluation mode the other figures that are worth watching."""
 
     def _numbered(self, batch: int) -> BatchPlan:
         seed = self.settings.seed

@@ -25,7 +25,7 @@ from tssl.train.loop import CHECKPOINT, METRICS, Objective, Schedule, train
 FIRST_PHASE = "image_stream"  # a folder with the checkpoint and metrics of a phase that comes before
 
 _UNRECORDED = {"cross_weight": 1.0}  # what a manifest without this setting was trained with
-# What must not outlive a run that is replaced.
+# These files and folders must not outlive a run that is replaced.
 _RECORDS = (CHECKPOINT, METRICS, "tensorboard", FIRST_PHASE)
 _RESULTS = {
     "head": (),
@@ -64,7 +64,7 @@ class TrainingRun:
         custom_code: bool = False,
         free: Collection[str] = (),
     ) -> dict[str, Any] | None:
-        """Return the stored manifest if this very run has finished. Else see whether it `resumes`.
+        """Return the stored manifest if this very run has finished. Otherwise set `resumes`.
 
         The stored run must have the same `data`, `identity` and settings, except those that are `free`.
         """
@@ -97,13 +97,15 @@ class TrainingRun:
         def write() -> None:
             claim_folder(self.folder, self.kind, **self.manifest)
             if not self.resumes:
-                discard(*(self.folder / name for name in (*_RECORDS, *_RESULTS[self.kind])))
+                # In this order, a kill leaves the new run no old checkpoint and the old run all its results.
+                discard(*(self.folder / name for name in _RECORDS))
                 write_manifest(self.folder, self.kind, **self.manifest)
+                discard(*(self.folder / name for name in _RESULTS[self.kind]))
 
         ranks.on_first(write)
 
     def train(self, objective: Objective, schedule: Schedule, phase: str = "") -> tuple[dict[str, Any], ...]:
-        """Return the first line of the metrics file, and the line of the weights that were kept."""
+        """Train, and return the first line of the metrics file and the line of the weights that were kept."""
         tensorboard = self.options.get("tensorboard", False)
         return train(objective, schedule, self.folder / phase, self.device, self.progress, tensorboard)
 

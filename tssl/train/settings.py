@@ -12,11 +12,11 @@ from tssl.temporal.settings import PAPER_HEAD, PAPER_OPTIMISER, Temperature, Tem
 
 Batch = Annotated[int, Range(2, 2**16)]  # one video alone would have no negatives
 
-# Appendix C.2. A batch of 128 videos is thousands of crops, which fit only with checkpointing.
+# These follow Appendix C.2. A batch of 128 videos is thousands of crops, so they need checkpointing.
 _PAPER = PAPER_OPTIMISER | {"blocks": None, "encoder_rate": 1.0, "checkpointing": True}
 _PAPER_FRAMES = _PAPER | {"frames": 8, "window": 32, "cross_weight": 1.0, "min_cosine": -1.0}
 _PAPER_FINETUNE = _PAPER | {"schedule": "cosine", "test_clips": 10}
-# BEVT's Appendices D and E. They leave open TimeSformer's batch, and Swin's clips at test.
+# These follow BEVT's Appendices D and E, which leave open TimeSformer's batch, and Swin's clips at test.
 _BEVT = {"learning_rate": 5e-4, "encoder_rate": 0.1, "weight_decay": 0.05, "batch": 64}
 _BEVT_BACKBONES = {
     "swin": _BEVT | {"frames": 32, "epochs": 60, "test_clips": 4},
@@ -52,7 +52,7 @@ class FrameSettings(EncoderSettings):
 
     frames: Literal[2, 4, 8] = 4
     temperature: Temperature = 0.1
-    cross_weight: Weight = 0.1  # of Eq. 2, beside Eq. 4's 1: it also pushes apart videos of one kind
+    cross_weight: Weight = 0.1  # Eq. 4 has weight 1; Eq. 2 has less, as it also parts videos of one kind
     min_cosine: Annotated[float, Range(-1, 1)] = 0.9  # training ends before tokens move further than this
 
 
@@ -119,7 +119,7 @@ class FinetuneOptions(EncoderOptions, total=False):
 
 
 def finetune_settings(backbone: str | None, options: Mapping[str, Any]) -> FinetuneSettings:
-    """The paper's presets depend on the video `backbone`, which is None for an image encoder with a head."""
+    """Make the settings. Presets depend on the video `backbone`, which is None for an image encoder."""
     preset, defaults = options.get("preset", "default"), {}
     if backbone and preset != "default":
         shorter = (preset, backbone) == ("paper-ssv2", "timesformer")

@@ -35,7 +35,7 @@ class Start:
     def load(
         cls, options: Mapping[str, Any], out: PathLike, load: Callable[..., FrameEncoder] = load_encoder
     ) -> Start:
-        """A `backbone` among the options has its own default encoder."""
+        """Load the encoder that `options` name. Each `backbone` has its own default encoder."""
         tokens = given({name: options.get(name) for name in TokenOptions.__annotations__})
         if (backbone := options.get("backbone")) is not None:
             check_choice("backbone", backbone, tuple(BACKBONE_ENCODERS))
@@ -54,8 +54,8 @@ class Start:
 
 def clip_window(backbone: VideoBackbone, asked: int | None, fps: float) -> int:
     """Return how many frames a clip is spread over, and record the resulting frame rate in the backbone."""
-    pace = backbone.fps or backbone.usual_frames * fps / default_window(fps)
-    window = asked or max(backbone.frames, round(backbone.frames * fps / pace))
+    clip_fps = backbone.fps or backbone.usual_frames * fps / default_window(fps)
+    window = asked or max(backbone.frames, round(backbone.frames * fps / clip_fps))
     backbone.fps = round(backbone.frames * fps / window, 3)
     return window
 
@@ -63,9 +63,8 @@ def clip_window(backbone: VideoBackbone, asked: int | None, fps: float) -> int:
 def enough_rows(rows: list[Row], settings: OptimiserSettings) -> list[Row]:
     """Take a seeded sample if there are more videos than the run can use, so the rest need no decoding."""
     most = max(100, 2 * settings.most_steps * settings.batch * settings.accumulate)
-    return [
-        rows[index] for index in np.sort(np.random.default_rng(settings.seed).permutation(len(rows))[:most])
-    ]
+    indices = np.random.default_rng(settings.seed).permutation(len(rows))[:most]
+    return [rows[index] for index in np.sort(indices)]
 
 
 def sources_of(rows: Sequence[Row], sources: Sequence[Source]) -> list[Source]:
@@ -74,7 +73,7 @@ def sources_of(rows: Sequence[Row], sources: Sequence[Source]) -> list[Source]:
 
 
 def data_fingerprint(rows: Sequence[Row], sources: Sequence[Source], labels: bool = False) -> str:
-    """It covers ids, groups and sizes. Digests would read the whole collection at every resume."""
+    """Return a fingerprint of ids, groups and file sizes. Digests would read every video at each resume."""
 
     def size(source: Source) -> str:
         with suppress(OSError):  # decoding will say what is wrong

@@ -51,9 +51,8 @@ class TemporalObjective:
         measured = {split: batches(fixed, ids, self.batches.sampled) for split, ids in splits.items()}
         # Validation videos may be too few or too short for a kind of clip, which a user's loss then misses.
         complete = {split: made.sampled == self.batches.sampled for split, made in measured.items()}
-        self._fixed = {
-            s: (made.batch(0), model.code.loss if complete[s] else None) for s, made in measured.items()
-        }
+        self._fixed = {split: made.batch(0) for split, made in measured.items()}
+        self._own_loss = {split: model.code.loss for split in measured if complete[split]}
         self.validation_videos = len(splits[VALIDATION]) if complete.get(VALIDATION) else 0
 
     def loss(self, batch: int) -> Tensor:
@@ -61,8 +60,9 @@ class TemporalObjective:
 
     def measure(self) -> dict[str, dict[str, float]]:
         figures = {}
-        for split, fixed in self._fixed.items():
-            terms = {name: term.item() for name, term in loss_terms(self.model, *fixed).items()}
+        for split, batch in self._fixed.items():
+            losses = loss_terms(self.model, batch, self._own_loss.get(split))
+            terms = {name: term.item() for name, term in losses.items()}
             scores = pretext_scores(self.model, self.cache, self.splits[split], _MEASURED_CLIPS)
             figures[split] = terms | given({key: scores[key] for key in score_keys(scores)})
         return figures
@@ -88,7 +88,7 @@ def train_head(
     code: CustomCode,
     options: Mapping[str, Any],
 ) -> Head:
-    """With the option `follow_data`, a head that differs only in its videos is replaced unasked."""
+    """Train or resume a head. With `follow_data`, one that differs only in its videos is replaced."""
     asked, run = TemporalSettings.of(options), TrainingRun(out, "head", options)
     if cache.spec.encoder.frames > 1:
         raise TsslError(f"{cache.path} holds a video model's features; evaluate or index it without a head")
@@ -97,9 +97,8 @@ def train_head(
     splits = hold_out(train_rows(dataset, cache.video_ids, run.progress), asked.holdout)
     settings = derive(asked, cache, splits["train"])
     data = [cache.fingerprint(ids) for ids in splits.values()]
-    if stored := run.stored_result(
-        asdict(asked), code.names(), data, any(code.names().values()), READOUT_FIELDS
-    ):
+    names = code.names()
+    if stored := run.stored_result(asdict(asked), names, data, any(names.values()), READOUT_FIELDS):
         if differences(stored["asked"], asdict(asked)):  # only the read-out has changed
             stored |= {"asked": asdict(asked), "settings": asdict(settings)}
             ranks.on_first(lambda: write_manifest(run.folder, "head", **stored))
@@ -147,6 +146,5 @@ def pretrain_temporal(
     With a `dataset` table, only its train rows are used. `model` replaces the transformer, and `loss` and
     `tasks` are added to the objective. A run with such code is reused only under the same `code_version`.
     """
-    return train_head(
-        FeatureCache.open(cache).check_filled(), out, dataset, CustomCode(model, loss, tasks), options
-    )
+    cache = FeatureCache.open(cache).check_filled()
+    return train_head(cache, out, dataset, CustomCode(model, loss, tasks), options)

@@ -1,4 +1,4 @@
-"""An encoder whose last blocks learn, and its weights as a folder that plain timm loads."""
+"""These parts let an encoder's last blocks learn, and store it as a folder that plain timm loads."""
 
 import re
 import shutil
@@ -25,7 +25,7 @@ _CPU_CHUNK, _GPU_CHUNK = 16, 128  # crops; on a CPU, small chunks stay in the ca
 
 
 def unfreeze(model: nn.Module, blocks: int | None) -> int:
-    """Let the last `blocks` blocks learn, and what follows them. Returns how many stay frozen."""
+    """Let the last `blocks` blocks learn, and what follows them. Return how many blocks stay frozen."""
     found = [module for module in model.modules() if re.search(_BLOCK, type(module).__name__)]
     if blocks and not found:
         raise SettingError(f"the blocks of a {type(model).__name__} are not known; train all with blocks=all")
@@ -47,9 +47,9 @@ def unfuse_attention(model: nn.Module, device: torch.device) -> None:
 def in_chunks(
     function: Any, rows: Tensor, checkpointing: bool, crops_a_row: int = 1, together: int = 1
 ) -> Tensor:
-    """`function(rows)`. With checkpointing, only one chunk's activations are alive at a time.
+    """Compute `function(rows)` in chunks that never divide a group of `together` rows.
 
-    No chunk parts a group of `together` rows.
+    With checkpointing, only one chunk's activations are alive at a time.
     """
     size = _CPU_CHUNK if rows.is_cpu else _GPU_CHUNK if checkpointing else len(rows) * crops_a_row
     chunks = rows.split(whole_groups(max(1, size // crops_a_row), together))
@@ -68,10 +68,10 @@ class _Trunk(nn.Module):
 
 
 class TrainableEncoder(nn.Module):
-    """It stays in evaluation mode, so that BatchNorm keeps its statistics and no path is dropped."""
+    """The encoder stays in evaluation mode, so that BatchNorm keeps its statistics and no path is dropped."""
 
     def __init__(self, encoder: FrameEncoder, settings: EncoderSettings, device: torch.device, crops: int):
-        """`crops`: about how many it will see. On a CPU, frozen blocks run in OpenVINO."""
+        """`crops` is about how many crops the encoder will see. On a CPU, frozen blocks run in OpenVINO."""
         super().__init__()
         self.device, self.checkpointing, self.frames = device, settings.checkpointing, encoder.frames
         frozen = unfreeze(encoder.model, settings.blocks)
@@ -88,7 +88,7 @@ class TrainableEncoder(nn.Module):
 
     @torch.no_grad()
     def frozen_part(self, crops: Tensor) -> Tensor:
-        """[video, clip, frame, size, size, 3] to what `forward` takes, which training does not change."""
+        """Run the frozen blocks on [video, clip, frame, size, size, 3] crops, giving `forward`'s input."""
         rows = crops.flatten(0, 2).to(self.device)
         if self._engine:
             rows = torch.from_numpy(self._engine.embed_all(rows))
@@ -100,13 +100,13 @@ class TrainableEncoder(nn.Module):
         return self.frame_encoder.last_blocks(rows, self.split) if self.split else self.frame_encoder(rows)
 
     def forward(self, own: Tensor, videos: int) -> Tensor:
-        """The [video, clip, frame, dim] tokens of a whole batch, from this rank's `frozen_part`."""
+        """Return the [video, clip, frame, dim] tokens of a whole batch, given this rank's `frozen_part`."""
         tokens = in_chunks(self._rest, own.flatten(0, 2), self.checkpointing, together=self.frames).float()
         return ranks.gather(tokens.unflatten(0, own.shape[:3]), videos)
 
 
 def write_encoder(folder: Path, encoder: FrameEncoder) -> str:
-    """Store its two files in a folder, and return the digest of the weights."""
+    """Store an encoder's configuration and weights, and return the digest of the weights."""
     with tempfile.TemporaryDirectory(".tmp", ".", folder) as temporary:
         encoder.save(Path(temporary))
         shutil.copymode(Path(temporary, CONFIG), Path(temporary, WEIGHTS))  # safetensors makes it private

@@ -17,8 +17,8 @@ class PretextTask(ABC):
     `targets` are those of `sample`, as a tensor.
     """
 
-    name: str  # of its loss in the metrics; its scores are called NAME_SCORE
-    weight = 1.0  # of its loss in the objective
+    name: str  # the metrics call its loss NAME, and each of its scores NAME_SCORE
+    weight = 1.0  # its loss is multiplied by this in the objective
     min_frames = CLIP_FRAMES  # a shorter video gives no clip; padding it could give the target away
     needs_steady_rate = False  # whether videos that are much slower than the others must be left out
     score_names: tuple[str, ...] = ()  # these are reported as None if no video is long enough

@@ -1,4 +1,4 @@
-"""Out-of-order frame localisation (Section 3): which frames of a clip were replaced by others?"""
+"""Out-of-order frame localisation (Section 3) asks which frames of a clip were replaced by others."""
 
 from typing import Self
 
@@ -60,7 +60,7 @@ class OutOfOrderFrames(PretextTask):
         return nn.Linear(width, 1)
 
     def loss(self, layer: nn.Module, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Eq. 1 is a binary cross-entropy. Here it is a mean over the frames."""
+        """Return the binary cross-entropy of Eq. 1, as a mean over the frames."""
         logits = layer(outputs)[..., 0]
         if self.settings.clip_level:
             logits, targets = logits.mean(1), targets.any(1)

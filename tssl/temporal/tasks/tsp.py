@@ -1,4 +1,4 @@
-"""Time-varying skiprate prediction (Section 3): how many frames lie between each two frames of a clip?"""
+"""Time-varying skiprate prediction (Section 3) asks how far apart the consecutive frames of a clip are."""
 
 from dataclasses import replace
 from typing import Self
@@ -32,7 +32,7 @@ class Skiprates(PretextTask):
         return nn.Linear(width, len(self.skips))
 
     def loss(self, layer: nn.Module, outputs: Tensor, targets: Tensor) -> Tensor:
-        """L_TSP is the cross-entropy of a linear layer on the differences of consecutive outputs."""
+        """Return L_TSP, the cross-entropy of a linear layer on the differences of consecutive outputs."""
         if self.settings.clip_level:
             return F.cross_entropy(layer(outputs.mean(1)).float(), targets[:, 0])
         return F.cross_entropy(layer(outputs.diff(dim=1)).float().flatten(0, 1), targets.flatten())
