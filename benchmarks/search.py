@@ -43,35 +43,39 @@ def like_real(index: tssl.VideoIndex, count: int, seed: int) -> Iterator[np.ndar
 
 
 def filled(index: tssl.VideoIndex, count: int) -> SubIndex:
-    layer = SubIndex.read(index.path / read_manifest(index.path, "index")["layers"]["videos"], to_change=True)
-    layer.store = VectorStore.trained(np.concatenate(list(like_real(index, TRAINING_ROWS, 0))), count)
+    subindex = SubIndex.read(
+        index.path / read_manifest(index.path, "index")["layers"]["videos"], to_change=True
+    )
+    subindex.store = VectorStore.trained(np.concatenate(list(like_real(index, TRAINING_ROWS, 0))), count)
     for block in like_real(index, count, 0):
-        layer.store.add(block)
-    layer.tune(0.95)
-    return layer
+        subindex.store.add(block)
+    subindex.tune(0.95)
+    return subindex
 
 
 def million(arguments: Namespace, scratch: Path) -> None:
     """one query at a time against FAISS flat, with queries that are not in the index"""
     index, count = tssl.VideoIndex.open(arguments.out / "index"), arguments.vectors
     started = time.perf_counter()
-    layer = filled(index, count)
-    report(f"building and tuning {count:,} x {layer.store.index.d}", f"{time.perf_counter() - started:.0f} s")
-    flat = faiss.IndexFlatIP(layer.store.index.d)
+    subindex = filled(index, count)
+    report(
+        f"building and tuning {count:,} x {subindex.store.index.d}", f"{time.perf_counter() - started:.0f} s"
+    )
+    flat = faiss.IndexFlatIP(subindex.store.index.d)
     for block in like_real(index, count, 0):
         flat.add(block)
     queries = next(like_real(index, 200, 1))
-    exact = flat.search(queries * layer.scales(None), 10)[1]
+    exact = flat.search(queries * subindex.scales(None), 10)[1]
     usual = seconds(lambda: flat.search(queries[:1], 10), 5)
     started = time.perf_counter()
-    found = [layer.search(query[None], 10, None)[1][0] for query in queries]
+    found = [subindex.search(query[None], 10, None)[1][0] for query in queries]
     ours = (time.perf_counter() - started) / len(queries)
     recall = np.mean([len(set(a) & set(b)) for a, b in zip(exact, found, strict=True)]) / 10
-    faiss.write_index(layer.store.index, str(scratch / "index"))
+    faiss.write_index(subindex.store.index, str(scratch / "index"))
     memory = (scratch / "index").stat().st_size / flat.codes.size()
     report("flat", f"{1000 * usual:.0f} ms")
     report(
-        f"tssl, {layer.probes[0]} of {layer.store.lists} lists",
+        f"tssl, {subindex.probes[0]} of {subindex.store.lists} lists",
         f"{1000 * ours:.1f} ms: {usual / ours:.0f}x; recall@10 {recall:.3f}; {memory:.0%} of the memory",
     )
 
@@ -79,10 +83,10 @@ def million(arguments: Namespace, scratch: Path) -> None:
 def web(arguments: Namespace, scratch: Path) -> None:
     """queries by id among 100,000 videos, over HTTP"""
     index, ids = tssl.VideoIndex.open(arguments.out / "index"), [f"v{number}" for number in range(100_000)]
-    layer = filled(index, len(ids))
-    layer.videos, layer.digests, layer.durations = ids, ids, [1.0] * len(ids)
+    subindex = filled(index, len(ids))
+    subindex.videos, subindex.digests, subindex.durations = ids, ids, [1.0] * len(ids)
     (scratch / "videos").mkdir()
-    layer.write(scratch / "videos")
+    subindex.write(scratch / "videos")
     manifest = read_manifest(index.path, "index")
     write_manifest(scratch, "index", **manifest | {"layers": {"videos": "videos"}, "options": {"window": 0}})
     command = [Path(sys.executable).with_name("tssl"), "serve", "--index", scratch, "--port", "0"]

@@ -70,6 +70,16 @@ def test_a_classifier_and_an_index_know_the_videos_of_their_head(tmp_path, clips
     assert tssl.evaluate(finished / "cache", table, copy)["queries_seen_by_head"] == 6
 
 
+def test_a_classifier_is_not_reused_for_a_head_that_pools_differently(tmp_path, clips, finished):
+    def tune(pooling):
+        head = tssl.pretrain_temporal(finished / "cache", tmp_path / "head", steps=1, pooling=pooling)
+        return tssl.finetune(clips / "videos", clips / "dataset.csv", tmp_path / "out", head=head, **QUICK)
+
+    assert tune("halves") == tune("halves")
+    with pytest.raises(TsslError, match="pooling halves, not mean"):
+        tune("mean")
+
+
 def test_groups_in_both_train_and_test_are_named_and_counted(tmp_path, finished, capsys):
     videos = tssl.FeatureCache.open(finished / "cache").video_ids
     groups = {0: "ann", 1: "ann", 2: "ann", 3: "bo", 5: "bo"}

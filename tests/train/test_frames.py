@@ -3,6 +3,7 @@ import math
 import shutil
 import subprocess
 import sys
+from functools import partial
 from itertools import count, product
 from pathlib import Path
 
@@ -96,8 +97,9 @@ def test_the_cross_clip_loss_counts_a_tenth_by_default(tmp_path, clips, encoder)
 def test_an_encoder_whose_own_tokens_got_worse_is_not_kept(tmp_path, clips, encoder, monkeypatch):
     terms, worse = FrameObjective.terms, count()
     monkeypatch.setattr(FrameObjective, "terms", lambda *given: terms(*given) | {"token_loss": next(worse)})
-    result = tssl.pretrain_frames(clips / "videos", tmp_path, encoder=encoder, **QUICK | {"steps": 25})
-    assert ("unseen" in result.kept, changed(weights(encoder), weights(result))) == (True, set())
+    train = partial(tssl.pretrain_frames, clips / "videos", encoder=encoder, **QUICK | {"steps": 25})
+    assert not changed(weights(encoder), weights(train(tmp_path / "nine", holdout=0.5)))
+    assert train(tmp_path / "two", holdout=0.1).kept["step"] == 25  # so few videos decide nothing
 
 
 def test_an_encoder_that_strays_is_not_kept(tmp_path, clips, encoder):

@@ -118,6 +118,7 @@ def finetune(
         "start": start.spec.token_space(),
         "from_head": pretrained.manifest["weights"] if pretrained else preset,
     }
+    identity |= {"head": {"pooling": pretrained.settings.pooling}} if pretrained else {}  # no weight shows it
     finished = run.stored_result(asdict(settings), identity, data_fingerprint(rows, sources, labels=True))
     if finished and (run.folder / SCORES).exists():
         return Finetuned(run.folder, scores := read_json(run.folder / SCORES), scores["skipped"])

@@ -105,10 +105,10 @@ def _measure(objective: Objective, schedule: Schedule, state: _State) -> None:
         state.waited += 1
         if state.waited >= _PLATEAU_PATIENCE:
             state.scale, state.waited = state.scale / 2, 0
-    chooses = schedule.settings.keep == "best" and VALIDATION in figures
+    chooses = schedule.settings.keep == "best" and reliable
     figure = schedule.not_worse
     allowed = not chooses or figure is None or judged[figure] <= state.history[0][VALIDATION][figure]
-    if allowed and (better or not reliable or not chooses):
+    if not chooses or (better and allowed):
         state.kept = len(state.history) - 1
         if chooses or schedule.min_cosine is not None:
             state.kept_weights = {k: v.to("cpu", copy=True) for k, v in _changing(objective.model).items()}
