@@ -37,13 +37,13 @@ def clips(arguments: Namespace, scratch: Path) -> None:
     rows = starts[videos, None] + frames
     np.testing.assert_array_equal(cache.gather(videos[:, None], frames, 0)[0], array.oindex[rows[0], 0])
     each = 256 / seconds(lambda: [array.oindex[clip, 0] for clip in rows], 3, warm=True)
-    together = 256 / seconds(lambda: array.oindex[rows.ravel(), 0], 3, warm=True)
+    group_crops = 256 / seconds(lambda: array.oindex[rows.ravel(), 0], 3, warm=True)
     ours = 256 / seconds(lambda: cache.gather(videos[:, None], frames, 0), 200, warm=True)
     report("zarr, a call for each clip", f"{each:,.0f}")
-    report("zarr, a call for each batch", f"{together:,.0f}")
+    report("zarr, a call for each batch", f"{group_crops:,.0f}")
     report(
         f"tssl, over {cache.info()['parts']} parts",
-        f"{ours:,.0f}: {ours / each:.0f}x and {ours / together:.0f}x",
+        f"{ours:,.0f}: {ours / each:.0f}x and {ours / group_crops:.0f}x",
     )
 
 

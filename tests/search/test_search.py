@@ -100,9 +100,11 @@ def test_the_weight_moves_from_appearance_to_motion(finished):
 
 def test_many_queries_equal_single_ones(clips, finished, capsys):
     queries = [VIDEO, str(clips / "videos/rise/rise_00.mp4")]
-    together = json.loads(command(capsys, "retrieve", *queries, "--index", finished / "index", "--json").out)
+    group_crops = json.loads(
+        command(capsys, "retrieve", *queries, "--index", finished / "index", "--json").out
+    )
     for query in queries:
-        assert [hit["video"] for hit in together[query]] == [
+        assert [hit["video"] for hit in group_crops[query]] == [
             h.video for h in tssl.retrieve(query, finished / "index")
         ]
 

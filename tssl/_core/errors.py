@@ -20,7 +20,7 @@ class VideoError(TsslError):
         return VideoError, (self.path, self.cause)
 
 
-def first_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     """Shorten another library's error to one line that fits into a message of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tssl._core.artefact import fingerprint
-from tssl._core.errors import SettingError, check_range, first_line
+from tssl._core.errors import SettingError, check_range, one_line
 from tssl.bevt.settings import MAX_VOCABULARY
 from tssl.engines.base import Engine, TorchEngine
 from tssl.engines.choice import float_engine
@@ -68,7 +68,7 @@ def own_tokenizer(
             tokens = wrapped(example)
             shape, dtype = list(tokens.shape), tokens.dtype
     except Exception as error:  # it is the user's code
-        raise SettingError(f"the tokenizer must take {expected}, and failed: {first_line(error)}") from error
+        raise SettingError(f"the tokenizer must take {expected}, and failed: {one_line(error)}") from error
     if shape != [2, grid, grid] or tokens.is_floating_point():
         raise SettingError(f"the tokenizer must take {expected}; it gave {shape} of {dtype}")
     weights = [value.double().sum().item() for value in module.state_dict().values()]

@@ -169,7 +169,7 @@ class FeatureCache:
         """Return each video's length in seconds, up to the end of its last frame."""
         return self._last_seconds * self.frame_counts / np.maximum(1, self.frame_counts - 1)
 
-    def rate(self, video_ids: Iterable[str]) -> float:
+    def median_fps(self, video_ids: Iterable[str]) -> float:
         """Return the median, over these videos, of the frames that were kept per second."""
         videos = self.positions(video_ids)
         return median_fps(self.frame_counts[videos], self._last_seconds[videos])

@@ -15,7 +15,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from tssl._core.artefact import read_json
-from tssl._core.errors import TsslError, first_line
+from tssl._core.errors import TsslError, one_line
 
 type State = dict[str, Tensor]
 
@@ -155,7 +155,7 @@ def foreign_model(path: Path, part: str = "", config: dict[str, Any] | None = No
     try:
         name, arguments = _architecture(state, config.get("num_attention_heads"))
     except (KeyError, ValueError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
         raise TsslError(
             f"{path} is no ViT or Swin that tssl knows ({cause}; it has {_abridged(list(state))}); "
             "save it with timm.models.save_for_hf, and give that folder"

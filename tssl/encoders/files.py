@@ -12,7 +12,7 @@ from typing import Any
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read once, when huggingface_hub is imported
 
 from tssl._core.artefact import file_digest, fingerprint, finished_manifest, read_json, read_manifest
-from tssl._core.errors import TsslError, first_line
+from tssl._core.errors import TsslError, one_line
 from tssl._core.progress import Progress
 from tssl.encoders.info import DEFAULT_ENCODER
 
@@ -93,7 +93,7 @@ def _from_hub(repository: str, file: str, progress: Progress) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, file))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise TsslError(
-            f"cannot download the encoder {repository} ({first_line(error)}); check the name and the "
+            f"cannot download the encoder {repository} ({one_line(error)}); check the name and the "
             "connection, or give a folder that holds the model"
         ) from None
 

@@ -15,7 +15,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from tssl._core.artefact import read_json
-from tssl._core.errors import TsslError, first_line
+from tssl._core.errors import TsslError, one_line
 from tssl._core.progress import SILENT, Progress
 from tssl.encoders.checkpoints import foreign_model
 from tssl.encoders.info import EncoderInfo
@@ -60,7 +60,7 @@ class FrameEncoder(nn.Module):
         return self.info.frames
 
     @property
-    def splits(self) -> bool:
+    def can_split(self) -> bool:
         """Tell whether the model can be run in two halves, by `first_blocks` and `last_blocks`."""
         return self.info.pooling == "cls" and _has_plain_last_block(self.model)
 
@@ -78,7 +78,7 @@ class FrameEncoder(nn.Module):
         return self._cls(self.model.norm(_cls_through_last_block(blocks[-1], blocks[first:-1](x))))
 
     def forward(self, crops: Tensor) -> Tensor:
-        if self.splits:
+        if self.can_split:
             return self.last_blocks(self.first_blocks(crops, 0), 0)
         x = self.normalised(crops)
         return self.model(x) if self.info.pooling == "pooled" else self._cls(self.model.forward_features(x))
@@ -120,7 +120,7 @@ def loading(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # timm reports a file that does not fit in many ways
         raise TsslError(
-            f"cannot load the encoder {name} ({first_line(error)}); check its files and the image size"
+            f"cannot load the encoder {name} ({one_line(error)}); check its files and the image size"
         ) from None
 
 

@@ -39,7 +39,7 @@ class PatchEncoder(nn.Module):
         layers = patch_layers(encoder)
         if hasattr(model, "set_input_size") and {height, width} != {encoder.info.image_size}:
             model.set_input_size(img_size=(height, width))
-        if encoder.splits and model.pos_embed is not None:
+        if encoder.can_split and model.pos_embed is not None:
             grids = encoder.model.patch_embed.grid_size, model.patch_embed.grid_size
             model.pos_embed.data = _positions(encoder.model.pos_embed, *grids)
         check_range("layer", 1 if layer is None else layer, 1, len(layers))

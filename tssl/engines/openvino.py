@@ -21,7 +21,7 @@ import torch
 from openvino.utils import replace_node
 from torch import Tensor, nn
 
-from tssl._core.errors import first_line
+from tssl._core.errors import one_line
 from tssl._core.hardware import has_bf16, has_int8
 from tssl.engines.base import ConversionError, Engine, whole_groups
 
@@ -34,7 +34,7 @@ def _attempt(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # exporting runs the model's own code, and NNCF has errors of many kinds
-        raise ConversionError(f"OpenVINO cannot {action} this encoder ({first_line(error)})") from None
+        raise ConversionError(f"OpenVINO cannot {action} this encoder ({one_line(error)})") from None
 
 
 def convert(encoder: nn.Module, size: int | tuple[int, int]) -> ov.Model:

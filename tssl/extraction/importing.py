@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from tssl._core.artefact import PathLike, differences, existing_manifest
-from tssl._core.errors import TsslError, VideoError, check_range, first_line
+from tssl._core.errors import TsslError, VideoError, check_range, one_line
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
@@ -66,7 +66,7 @@ def _items(source: Path, key: str | None, files: ExitStack) -> tuple[list[_Item]
             file = files.enter_context(h5py.File(source))
         except OSError as error:
             raise TsslError(
-                f"{source} is damaged or is no HDF5 file ({first_line(error)}); copy it again"
+                f"{source} is damaged or is no HDF5 file ({one_line(error)}); copy it again"
             ) from None
 
         def read(name: str) -> tuple[Any, Any]:
@@ -93,7 +93,7 @@ def _checked(item: _Item, fps: float) -> tuple[np.ndarray, np.ndarray]:
         times = None if times is None else np.asarray(times, float)
     except (OSError, ValueError, TypeError, EOFError) as error:
         raise VideoError(
-            item.path, f"it is damaged or holds no plain numbers ({first_line(error)}); save it again"
+            item.path, f"it is damaged or holds no plain numbers ({one_line(error)}); save it again"
         ) from None
     shape = np.shape(features)
     if len(shape) not in (2, 3) or 0 in shape or features.dtype.kind not in "fiu":

@@ -43,7 +43,7 @@ class _Plan(NamedTuple):
 
 def derive(settings: TemporalSettings, cache: FeatureCache, video_ids: Sequence[str]) -> TemporalSettings:
     """Fill in what `settings` leaves to the cache, from these videos' frame rate and lengths."""
-    fps = settings.rate or cache.rate(video_ids)
+    fps = settings.rate or cache.median_fps(video_ids)
     return settings.derived(fps, cache.clock(fps).lengths[cache.positions(video_ids)])
 
 

@@ -97,7 +97,7 @@ class Classifier:
         return cls(path, model.eval(), spec, settings, *classes, sampling["rate"], sampling["window"])
 
     def _crops(self, frames: Tensor, key: str) -> Tensor:
-        return render.test_views(frames, self.spec.encoder.image_size, self.settings.test_crops)
+        return render.evaluation_crops(frames, self.spec.encoder.image_size, self.settings.test_crops)
 
     @torch.no_grad()
     def probabilities(self, collection: Collection, videos: np.ndarray) -> dict[str, np.ndarray]:

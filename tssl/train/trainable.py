@@ -45,14 +45,14 @@ def unfuse_attention(model: nn.Module, device: torch.device) -> None:
 
 
 def in_chunks(
-    function: Any, rows: Tensor, checkpointing: bool, crops_a_row: int = 1, together: int = 1
+    function: Any, rows: Tensor, checkpointing: bool, crops_a_row: int = 1, group_crops: int = 1
 ) -> Tensor:
     """Compute `function(rows)` in chunks that never divide a group of `together` rows.
 
     With checkpointing, only one chunk's activations are alive at a time.
     """
     size = _CPU_CHUNK if rows.is_cpu else _GPU_CHUNK if checkpointing else len(rows) * crops_a_row
-    chunks = rows.split(whole_groups(max(1, size // crops_a_row), together))
+    chunks = rows.split(whole_groups(max(1, size // crops_a_row), group_crops))
     if checkpointing and torch.is_grad_enabled():
         return torch.cat([checkpoint(function, chunk, use_reentrant=False) for chunk in chunks])
     return torch.cat([function(chunk) for chunk in chunks])
@@ -76,7 +76,7 @@ class TrainableEncoder(nn.Module):
         self.device, self.checkpointing, self.frames = device, settings.checkpointing, encoder.frames
         frozen = unfreeze(encoder.model, settings.blocks)
         unfuse_attention(encoder.model, device)
-        self.frame_encoder, self.split = encoder.to(device), frozen if encoder.splits else 0
+        self.frame_encoder, self.split = encoder.to(device), frozen if encoder.can_split else 0
         self._engine: Engine | None = None
         if self.split and device.type == "cpu":
             precision = "bf16" if settings.mixed_precision else "fp32"
@@ -93,7 +93,7 @@ class TrainableEncoder(nn.Module):
         if self._engine:
             rows = torch.from_numpy(self._engine.embed_all(rows))
         elif self.split:
-            rows = in_chunks(_Trunk(self.frame_encoder, self.split), rows, True, together=self.frames)
+            rows = in_chunks(_Trunk(self.frame_encoder, self.split), rows, True, group_crops=self.frames)
         return rows.unflatten(0, crops.shape[:3])
 
     def _rest(self, rows: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class TrainableEncoder(nn.Module):
 
     def forward(self, own: Tensor, videos: int) -> Tensor:
         """Return the [video, clip, frame, dim] tokens of a whole batch, given this rank's `frozen_part`."""
-        tokens = in_chunks(self._rest, own.flatten(0, 2), self.checkpointing, together=self.frames).float()
+        tokens = in_chunks(self._rest, own.flatten(0, 2), self.checkpointing, group_crops=self.frames).float()
         return ranks.gather(tokens.unflatten(0, own.shape[:3]), videos)
 
 

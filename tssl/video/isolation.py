@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tssl._core.errors import TsslError, VideoError, first_line
+from tssl._core.errors import TsslError, VideoError, one_line
 
 PATIENCE_SECONDS = 120  # without a single frame
 
@@ -108,4 +108,4 @@ def serve() -> None:
         except TsslError as error:
             reply("error", error)
         except Exception as error:  # an odd file makes a decoder's bindings fail in many ways
-            reply("error", VideoError(path, f"the decoder failed ({first_line(error)}); re-encode it"))
+            reply("error", VideoError(path, f"the decoder failed ({one_line(error)}); re-encode it"))

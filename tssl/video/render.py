@@ -49,7 +49,7 @@ def resized(pixels: np.ndarray, height: int, width: int, mode: str = "bicubic") 
     return _resize(batch_of(pixels), height, width, mode)[0].numpy()
 
 
-def test_views(frames: Tensor, size: int, count: int) -> Tensor:
+def evaluation_crops(frames: Tensor, size: int, count: int) -> Tensor:
     """Return [crop, frame, size, size, 3] crops for testing a classifier.
 
     A single crop is the whole frame. Several crops each cover three quarters of its long side, which at 4:3

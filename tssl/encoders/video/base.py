@@ -60,7 +60,7 @@ class VideoBackbone(FrameEncoder, ABC):
         """Return the [clip, time, row, column, dim] maps that a decoder reads, the first on the `grid`."""
 
     @property
-    def splits(self) -> bool:
+    def can_split(self) -> bool:
         return True
 
     def set_frames(self, frames: int) -> None:

@@ -16,7 +16,7 @@ def backbone_for(encoder: FrameEncoder) -> type[VideoBackbone]:
         from tssl.encoders.video.swin import VideoSwin
 
         return VideoSwin
-    if encoder.splits:
+    if encoder.can_split:
         from tssl.encoders.video.timesformer import TimeSformer
 
         return TimeSformer
