@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -166,3 +168,13 @@ def test_a_head_from_jhmdb_works_on_weizmann(tmp_path, data):
     assert scores["pretext"]["tsp_top1"] > scores["pretext"]["tsp_chance"] + 2
     static, fused = (scores["features"][name] for name in ("static", "fused"))
     assert fused["r1"] + fused["linear_top1"] > static["r1"] + static["linear_top1"] > 100
+
+
+def test_drawing_the_maps_prints_nothing():
+    """OpenBLAS warns from C, and only if the libraries are loaded in this order, hence the new process."""
+    script = (
+        "import numpy, torch, faiss; from tssl.report.figures import embedding_maps\n"
+        "embedding_maps({'a': (x := numpy.random.rand(600, 1664).astype('f')), 'b': x}, [''] * 600)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
