@@ -137,6 +137,17 @@ def test_int8_spares_the_pixels_and_the_cls_row_whatever_the_batch(encoder):
     np.testing.assert_array_equal(engine.embed(crops), [engine.embed(crop[None])[0] for crop in crops])
 
 
+def test_int8_gives_queries_and_keys_ranges_of_their_own(encoder, monkeypatch):
+    monkeypatch.setattr(openvino_engine, "has_int8", lambda: True)
+    graph = openvino_engine.quantise(openvino_engine.convert(load_encoder(encoder), 32), random_crops(4))
+    attention = next(
+        op for op in graph.get_ordered_ops() if op.get_type_name() == "ScaledDotProductAttention"
+    )
+    queries, keys = (value.get_node() for value in attention.input_values()[:2])
+    assert (queries.get_type_name(), keys.get_type_name()) == ("FakeQuantize", "FakeQuantize")
+    assert queries.input_value(2).get_node().data != keys.input_value(2).get_node().data
+
+
 @pytest.mark.parametrize("kind", ["vit", "swin"])
 def test_int8_without_dot_products_runs_integer_kernels_that_equal_exact_arithmetic(
     tmp_path, monkeypatch, kind
