@@ -25,7 +25,7 @@ def extract(
     like: Annotated[Path | None, option("Take every setting, and the int8 model, from this cache.")] = None,
     shard: Annotated[str | None, option("Do share I of N, counted from 0.", metavar="I/N")] = None,
 ) -> object:
-    """Embed every frame with a frozen encoder. A rerun does only what is new, changed or failed."""
+    """Store the tokens and the motion of videos. A rerun does only what is new, changed or failed."""
     console.speak_on_every_rank()
     tables.show_extraction(result := tssl.extract(**keywords))
     return not under_torchrun() and result.skipped  # torchrun stops the other ranks at any exit code but 0

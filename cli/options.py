@@ -52,8 +52,10 @@ class Device:
 
 class Sampling:
     encoder: Encoder = None
-    image_size: Annotated[int | None, _tokens("The side of a crop, in pixels.", "the encoder's")] = None
-    frame_step: Annotated[int | None, _tokens("Keep every Nth frame.", "1")] = None
+    image_size: Annotated[
+        int | None, _tokens("The side of a crop, in pixels.", "196, or a named encoder's")
+    ] = None
+    frame_step: Annotated[int | None, _tokens("Keep every Nth frame.")] = None
     fps: Annotated[float | None, _tokens("Keep this many frames a second, instead of every Nth.")] = None
 
 
@@ -63,6 +65,7 @@ class Fitting:
 
 class Extraction:
     views: Views = None
+    flow: Annotated[bool | None, _tokens("Store motion. Without it, every frame is encoded.", "flow")] = None
     precision: Annotated[Precision | None, _tokens("auto is the fastest that stays faithful.", "auto")] = None
     decoder: Annotated[Decoder | None, _tokens("decord is an extra.", "pyav")] = None
 

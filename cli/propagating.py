@@ -7,7 +7,7 @@ import typer
 from typer import Argument
 
 import tssl
-from tssl.encoders.info import DEFAULT_ENCODER
+from tssl.encoders.info import DINO
 
 from . import options as o
 from . import tables
@@ -20,7 +20,7 @@ Out = Annotated[Path, option("The folder for the results and the overlay videos.
 
 
 class Matching:
-    encoder: Annotated[str | None, option("As for `tssl extract`.", DEFAULT_ENCODER)] = None
+    encoder: Annotated[str | None, option("As for `tssl extract`.", DINO)] = None
     layer: Annotated[int | None, option("The block whose tokens are matched.", "the last")] = None
     radius: Annotated[int | None, option("How many patches a label moves at most.", "12 at 480")] = None
     precision: Annotated[str, option("auto (half precision where the hardware has it) or fp32.")] = "auto"

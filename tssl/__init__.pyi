@@ -11,6 +11,7 @@ from .datasets.convert import make_table as make_table
 from .evaluation.robustness import robustness as robustness
 from .extraction.extract import extract as extract
 from .extraction.importing import import_features as import_features
+from .features.embed import embed as embed
 from .features.export import export as export
 from .pipeline import demo as demo
 from .pipeline import run as run

@@ -15,6 +15,7 @@ from tssl.cache.records import SETTINGS
 from tssl.cache.spec import ExtractOptions, ExtractSettings
 from tssl.datasets.table import match_rows, train_rows
 from tssl.encoders.files import METADATA, trained_on, video_model
+from tssl.encoders.info import DINO
 from tssl.evaluation.protocol import make_protocol
 from tssl.extraction.extract import Extraction, extract
 from tssl.report.evaluate import evaluate
@@ -102,7 +103,7 @@ def run(
         raise SettingError(
             f"{name} is a video model, which needs no head; use extract, then evaluate or index"
         )
-    out, sources, asked = Path(out), find_videos(videos), TemporalSettings.of(options)
+    out, sources, asked = Path(out), find_videos(videos), TemporalSettings.for_cache(options, True)
     if dataset is not None:
         make_protocol(match_rows(dataset, [source.id for source in sources], SILENT), dataset)
     if (out / SCORES).exists() and not (out / "cache").exists():
@@ -110,6 +111,8 @@ def run(
     check_target(out / REPORT)
     existing_manifest(out / "index", "index")
     if (stored := existing_manifest(out / "head", "head")) and stored["weights"]:
+        has_flow = (out / "cache" / SETTINGS).exists() and read_spec(out / "cache")[0].settings.flow
+        asked = TemporalSettings.for_cache(options, has_flow or bool(options.get("flow")))
         training = {name: value for name, value in vars(asked).items() if name not in READOUT_FIELDS}
         TrainingRun(out / "head", "head", options).contradicts(stored, training | NO_CODE.names())
     # An existing cache keeps its encoder, so one from an earlier stage one is reused without being named.
@@ -128,6 +131,9 @@ def run(
     ExtractSettings.of(given(tokens))  # refuse bad values before stage one
     encoder = _stage_one(sources, out, dataset, everything) if options.get("pretrain_frames") else None
     tokens["encoder"] = encoder or options.get("encoder")
+    if not (asked.motion or (out / "cache" / SETTINGS).exists()):  # a head of tokens needs every frame
+        paper = {"encoder": DINO} if options.get("preset") == "paper" else {}
+        tokens = {"flow": False} | paper | given(tokens)
     extraction = extract(sources, out / "cache", **how, **tokens)
     discard(out / SCORES, out / REPORT)  # results must not outlive their head and tokens
     cache, scores = extraction.cache.check_filled(), None
@@ -146,5 +152,5 @@ def demo(out: PathLike = "tssl-demo", **options: Unpack[RunOptions]) -> Run:
     """Call `run` on generated clips, which are small enough for a few minutes on two cores."""
     clips, progress = synthetic_clips(Path(out, "synthetic")), options.get("progress", SILENT)
     progress.note("The clips are synthetic: their six classes look alike and differ only in motion.")
-    options.setdefault("image_size", 96)
+    options.setdefault("image_size", 98)
     return run(clips / "videos", out, dataset=clips / "dataset.csv", **options)

@@ -17,7 +17,7 @@ from tssl._core.errors import TsslError
 
 type PathLike = str | os.PathLike[str]
 
-FORMAT = 1
+FORMAT = 2
 SAVE_SECONDS = 50.0  # between saves of work in progress, so that a kill loses less than a minute
 STALE_SECONDS = 3600  # a temporary file this old was left by a kill
 _OWN_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")

@@ -1,6 +1,7 @@
-"""A part is an immutable folder of a cache, with a table of records, their arrays, and checksums."""
+"""A part is an immutable folder of one stream, with a table of records, their rows, and checksums."""
 
 import json
+import math
 import os
 import shutil
 import zlib
@@ -14,13 +15,14 @@ import numpy as np
 from tssl._core.errors import TsslError
 from tssl._core.text import some
 from tssl.cache import arrays
-from tssl.cache.records import COLUMNS, INCOMING, PARTS, Record
+from tssl.cache.records import COLUMNS, INCOMING, Record
+from tssl.cache.streams import Stream
 
 SUSPECT = ".suspect"
 
 
 class DamageError(TsslError):
-    """Stored tokens are not what was written."""
+    """Stored rows are not what was written."""
 
 
 @lru_cache
@@ -28,9 +30,10 @@ def _multipliers(count: int) -> np.ndarray:
     return np.array([zlib.crc32(str(index).encode()) | 1 for index in range(count)], np.uint32)
 
 
-def token_checks(tokens: np.ndarray) -> np.ndarray:
-    """Return [...] uint32 checksums of [..., dim] float16 tokens. They are cheap enough for every read."""
-    words = tokens.view("<u4") if tokens.shape[-1] % 2 == 0 else tokens.view("<u2").astype(np.uint32)
+def row_checks(rows: np.ndarray) -> np.ndarray:
+    """Return [row, entry] uint32 checksums of [row, entry, ...]. They are cheap enough for every read."""
+    data = rows.reshape(*rows.shape[:2], math.prod(rows.shape[2:])).view(np.uint8)
+    words = data.view("<u4") if data.shape[-1] % 4 == 0 else data.view("<u2").astype(np.uint32)
     return np.einsum("...d,d->...", words, _multipliers(words.shape[-1])) + np.uint32(1)
 
 
@@ -40,9 +43,13 @@ def table_checksum(folder: Path) -> str:
 
 
 class Part:
-    def __init__(self, cache: Path, name: str, views: int, dim: int) -> None:
-        self.cache, self.name, self.folder = cache, name, cache / PARTS / name
-        self._rows = {"tokens": ((views, dim), "<f2"), "checks": ((views,), "<u4"), "seconds": ((), "<f8")}
+    def __init__(self, cache: Path, stream: Stream, name: str) -> None:
+        self.cache, self.stream, self.name, self.folder = cache, stream, name, cache / stream.folder / name
+        self._rows = {
+            stream.name: (stream.shape, stream.dtype),
+            "checks": (stream.shape[:1], "<u4"),
+            "seconds": ((), "<f8"),
+        }
         self.records: list[Record] = []
         self.rows = 0
         self.table_sound = False  # a damaged table leaves `records` empty
@@ -76,7 +83,7 @@ class Part:
             return False
 
     def mapped(self, array: str) -> np.ndarray:
-        """Map an array into memory, with the shape [row * view, ...]."""
+        """Map an array into memory, with the shape [row * entry, ...]."""
         shape, dtype = self._rows[array]
         return arrays.map_array(self._chunk(array), (self.rows * shape[0], *shape[1:]), dtype)
 
@@ -89,12 +96,12 @@ class Part:
         return np.frombuffer(data[: len(data) // size * size], dtype).reshape(-1, *shape)
 
     def read_run(self, record: Record) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return a record's tokens and seconds, or None if any of their checksums fails."""
+        """Return a record's rows and seconds, or None if any of their checksums fails."""
         with suppress(FileNotFoundError):
-            tokens, checks, seconds = (self.read(array, record.row, record.frames) for array in self._rows)
-            sums = zlib.crc32(tokens.tobytes()), zlib.crc32(seconds.tobytes())
-            if sums == (record.crc32, record.seconds_crc32) and np.array_equal(checks, token_checks(tokens)):
-                return tokens, seconds
+            rows, checks, seconds = (self.read(array, record.row, record.frames) for array in self._rows)
+            sums = zlib.crc32(rows.tobytes()), zlib.crc32(seconds.tobytes())
+            if sums == (record.crc32, record.seconds_crc32) and np.array_equal(checks, row_checks(rows)):
+                return rows, seconds
         return None
 
     def mark_suspect(self) -> None:
@@ -121,13 +128,15 @@ class Part:
         (self.cache / INCOMING / f"{self.name}{SUSPECT}").unlink(missing_ok=True)
 
 
-def read_parts(cache: Path, views: int, dim: int) -> tuple[list[Part], list[Part]]:
-    """Return all parts of a cache, and those of them that are not whole."""
+def read_parts(cache: Path, stream: Stream) -> tuple[list[Part], list[Part]]:
+    """Return all parts of a stream, and those of them that are not whole."""
     while True:
         names = sorted(
-            entry.name for entry in os.scandir(cache / PARTS) if entry.is_dir() and entry.name[0] != "."
+            entry.name
+            for entry in os.scandir(cache / stream.folder)
+            if entry.is_dir() and entry.name[0] != "."
         )
-        parts = [Part(cache, name, views, dim) for name in names]
+        parts = [Part(cache, stream, name) for name in names]
         broken = [part for part in parts if not part.is_whole()]
         if all(part.folder.exists() for part in broken):  # else a compaction has just replaced one
             return parts, broken

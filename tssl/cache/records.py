@@ -6,11 +6,11 @@ from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-PARTS, INCOMING, SETTINGS = "parts", "incoming", "settings"
+INCOMING, SETTINGS = "incoming", "settings"
 
 
 class Record(NamedTuple):
-    """A record describes a run: consecutive frames of one video, stored in consecutive rows of one part."""
+    """A record describes a run: consecutive frames of one video in one stream, stored in one part."""
 
     video: str
     revision: int  # a higher one supersedes a lower one, once it is complete
@@ -25,7 +25,7 @@ class Record(NamedTuple):
     last: float = 0.0  # the time of the run's last frame
     shortest: float = 0.0  # gap between two of its frames, in seconds
     longest: float = 0.0
-    crc32: int = 0  # of the run's tokens
+    crc32: int = 0  # of the run's rows
     seconds_crc32: int = 0
     part: str = ""  # not stored: the part that holds the table
 

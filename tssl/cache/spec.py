@@ -1,13 +1,14 @@
-"""The settings of a cache are everything that decides what its tokens are."""
+"""The settings of a cache are everything that decides what its streams hold."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal, TypedDict
 
 from tssl._core.artefact import PathLike
 from tssl._core.errors import SettingError
-from tssl._core.settings import Count, Range, Settings
+from tssl._core.settings import Count, Range, Settings, Share
+from tssl.cache.streams import FLOW, MOVING, TOKENS, Stream, all_streams
 from tssl.encoders.files import trained_on
-from tssl.encoders.info import DEFAULT_ENCODER, EncoderInfo
+from tssl.encoders.info import DINO, EncoderInfo
 from tssl.video.views import Augmentation
 
 MAX_VIEWS = 64
@@ -21,7 +22,9 @@ Decoder = Literal["pyav", "decord"]
 
 @dataclass(frozen=True)
 class ExtractSettings(Settings):
-    encoder: str = DEFAULT_ENCODER
+    """These defaults are the paper's. `extraction.agreement` puts ours in their place for a new cache."""
+
+    encoder: str = DINO
     image_size: Annotated[int, Range(16, 2048)] | None = None  # None: the encoder's own
     views: Annotated[int, Range(1, MAX_VIEWS)] = 2  # with view 0
     frame_step: Count = 1
@@ -32,6 +35,10 @@ class ExtractSettings(Settings):
     seed: int = 0
     augmentation: Augmentation = field(default_factory=Augmentation)
     perturbation: str | None = None  # of every frame, as in "jpeg:3"
+    flow: bool = False
+    moving: bool = False  # whether the patch tokens that move are stored, which needs flow
+    adaptive: bool = False  # a very short clip gets more than `fps`, and an unchanged frame is not encoded
+    augmented_share: Share = 1.0  # of all stretches of video; in the others, every view repeats view 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,6 +48,20 @@ class ExtractSettings(Settings):
             parse(self.perturbation)
         if self.fps is not None and self.frame_step != 1:
             raise SettingError("frame-step and fps are two ways to sample frames; give one of them")
+
+    @property
+    def timed_by_flow(self) -> bool:
+        """Return whether the tokens are too sparse to say how long a video is."""
+        return self.flow and self.adaptive
+
+    @property
+    def stream_names(self) -> list[str]:
+        """Return the names of the streams that these settings store, with the tokens last."""
+        return [*[FLOW] * self.flow, *[MOVING] * self.moving, TOKENS]
+
+
+# Format 1 lacks these settings. At these values they stay out of fingerprints, so that stored ones hold.
+UNSET_IN_FORMAT_1 = {"flow": False, "moving": False, "adaptive": False, "augmented_share": 1.0}
 
 
 class TokenOptions(TypedDict, total=False):
@@ -55,6 +76,10 @@ class TokenOptions(TypedDict, total=False):
 
 class ExtractOptions(TokenOptions, total=False):
     views: int | None
+    flow: bool | None
+    moving: bool | None
+    adaptive: bool | None
+    augmented_share: float | None
     precision: Precision | None
     decoder: Decoder | None
     seed: int
@@ -78,6 +103,11 @@ class CacheSpec:
         # A cache from before 0.3.0 has no record of its own, but its encoder's folder may still have one.
         known = stored["trained_on"] if "trained_on" in stored else trained_on(encoder.name, encoder.weights)
         return cls(ExtractSettings(**settings), encoder, stored["imported"], tuple(known))
+
+    @property
+    def streams(self) -> dict[str, Stream]:
+        possible = all_streams(self.settings.views, self.encoder.dim)
+        return {name: possible[name] for name in self.settings.stream_names}
 
     def token_space(self) -> dict[str, Any]:
         """Return the values that two caches must share for a head trained on one to serve the other."""

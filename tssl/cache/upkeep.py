@@ -12,10 +12,12 @@ from tssl._core.artefact import PathLike
 from tssl._core.errors import TsslError
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache import arrays
-from tssl.cache.parts import SUSPECT, DamageError, Part, read_parts
+from tssl.cache.parts import SUSPECT, Part, read_parts
 from tssl.cache.reader import FeatureCache, read_spec
 from tssl.cache.records import INCOMING, SETTINGS, Record, catalogue
 from tssl.cache.spec import CacheSpec
+from tssl.cache.stream_reader import StreamReader
+from tssl.cache.streams import TOKENS
 from tssl.cache.writer import PART_BYTES, CacheWriter
 
 
@@ -27,28 +29,30 @@ class Verification:
 
     @property
     def sound(self) -> bool:
-        return not self.damaged_parts
-
-
-def _parts(path: Path) -> tuple[CacheSpec, list[Part], list[Part]]:
-    spec, _ = read_spec(path)
-    return spec, *read_parts(path, spec.settings.views, spec.encoder.dim)
+        return not (self.damaged_parts or self.damaged)
 
 
 def verify(cache: PathLike, *, progress: Progress = SILENT) -> Verification:
     """Read everything, and check every checksum. The next extraction redoes what is damaged."""
-    spec, parts, broken = _parts(path := Path(cache))
+    spec, _ = read_spec(path := Path(cache))
     if spec.settings.precision == "int8" and not spec.imported:
         arrays.read_model(path / SETTINGS)
-    known = catalogue(record for part in parts for record in part.records)
+    parts, known = [], {}
+    for name, stream in reversed(spec.streams.items()):  # tokens first, since a writer publishes them last
+        parts += (own := read_parts(path, stream)[0])
+        known[name] = catalogue(record for part in own for record in part.records)
     videos, names = set(), []
     for part in tracked(parts, "Verifying", "parts", progress):
         failing = [record for record in part.records if part.read_run(record) is None]
-        if (failing or part in broken) and part.folder.exists():
+        if (failing or not part.is_whole()) and part.folder.exists():
             part.mark_suspect()
             names.append(part.name)
-            videos |= {record.video for record in failing if record.frames and known.needs(record)}
-    return Verification(len(known.videos), sorted(videos), names)
+            videos |= {
+                record.video for record in failing if record.frames and known[part.stream.name].needs(record)
+            }
+    held = [{(video, stored.source.digest) for video, stored in k.videos.items()} for k in known.values()]
+    videos |= {video for video, _ in held[0] - set.intersection(*held)}  # these lack one of their streams
+    return Verification(len(held[0]), sorted(videos), names)
 
 
 def _rewrite(spec: CacheSpec, parts: list[Part], wanted: Callable[[Record], bool], strict: bool) -> set[str]:
@@ -58,14 +62,14 @@ def _rewrite(spec: CacheSpec, parts: list[Part], wanted: Callable[[Record], bool
         for part in parts:
             for record in filter(wanted, part.records):
                 if not record.frames:
-                    writer.put(record)
+                    writer.put(record, stream=part.stream.name)
                 elif (run := part.read_run(record)) is None:
                     if strict and part.folder.exists():
                         raise part.damage()
                     lost.add(record.video)
                 elif (key := record._replace(row=0, part="")) not in seen:
                     seen.add(key)
-                    writer.put(record, *run)
+                    writer.put(record, *run, stream=part.stream.name)
     for part in parts:
         part.remove()
     return lost
@@ -73,37 +77,42 @@ def _rewrite(spec: CacheSpec, parts: list[Part], wanted: Callable[[Record], bool
 
 def mended(path: Path, progress: Progress) -> FeatureCache:
     """Open a cache, without the records that are known to be damaged."""
-    marks = list((path / INCOMING).glob(f"*{SUSPECT}"))
-    try:
-        if not marks:
-            return FeatureCache.open(path)
-    except DamageError:
-        pass
-    spec, parts, broken = _parts(path)
-    for part in parts:
-        if part in broken or path / INCOMING / f"{part.name}{SUSPECT}" in marks:
-            lost = _rewrite(spec, [part], lambda _: True, strict=False)
-            progress.note(f"{part.folder} was damaged, so {len(lost) or 'its'} videos are extracted again.")
+    spec, marks = read_spec(path)[0], list((path / INCOMING).glob(f"*{SUSPECT}"))
+    for stream in spec.streams.values():
+        parts, broken = read_parts(path, stream)
+        for part in parts:
+            if part in broken or path / INCOMING / f"{part.name}{SUSPECT}" in marks:
+                lost = _rewrite(spec, [part], lambda _: True, strict=False)
+                progress.note(
+                    f"{part.folder} was damaged, so {len(lost) or 'its'} videos are extracted again."
+                )
     for mark in marks:
         mark.unlink(missing_ok=True)
     return FeatureCache.open(path)
 
 
+def stream_readers(cache: FeatureCache) -> dict[str, StreamReader]:
+    """Return a reader of all that each stream holds, whether or not the other streams have those videos."""
+    streams = cache.spec.streams
+    return {name: cache if name == TOKENS else StreamReader(cache.path, streams[name]) for name in streams}
+
+
 def compact(cache: PathLike | FeatureCache, *, progress: Progress = SILENT) -> FeatureCache:
-    """Join small parts, and free the space of dropped and superseded tokens. Others may read and write."""
+    """Join small parts, and free the space of dropped and superseded rows. Others may read and write."""
     cache = FeatureCache.open(cache)
-    needs = cache.catalogue.needs
-    groups: list[list[Part]] = [[]]
-    size = 0
-    for part in cache.parts.values():
-        if part.size < PART_BYTES // 2 or not all(map(needs, part.records)):
-            if size + part.size > PART_BYTES:
-                groups, size = [*groups, []], 0
-            groups[-1].append(part)
-            size += part.size
-    for group in tracked(groups, "Compacting", "parts", progress):
-        if len(group) > 1 or not all(needs(record) for part in group for record in part.records):
-            _rewrite(cache.spec, group, needs, strict=True)
+    for reader in stream_readers(cache).values():
+        needs = reader.catalogue.needs
+        groups: list[list[Part]] = [[]]
+        size = 0
+        for part in reader.parts.values():
+            if part.size < PART_BYTES // 2 or not all(map(needs, part.records)):
+                if size + part.size > PART_BYTES:
+                    groups, size = [*groups, []], 0
+                groups[-1].append(part)
+                size += part.size
+        for group in tracked(groups, f"Compacting {reader.stream.name}", "parts", progress):
+            if len(group) > 1 or not all(needs(record) for part in group for record in part.records):
+                _rewrite(cache.spec, group, needs, strict=True)
     return FeatureCache.open(cache.path)
 
 
@@ -120,7 +129,9 @@ def drop(cache: PathLike | FeatureCache, videos: Iterable[str] = (), *, missing:
             "moved, run `tssl extract` on its new path"
         )
     dropped = sorted(video for video in named | gone if video in known.videos or video in known.unfinished)
-    with CacheWriter(cache.path, cache.spec) as writer:
-        for video in dropped:
-            writer.put(Record(video, known.revisions[video] + 1, ends=True))
+    for name, reader in reversed(stream_readers(cache).items()):  # tokens first, so that readers miss nothing
+        revisions = reader.catalogue.revisions
+        with CacheWriter(cache.path, cache.spec) as writer:
+            for video in filter(revisions.__contains__, dropped):
+                writer.put(Record(video, revisions[video] + 1, ends=True), stream=name)
     return dropped

@@ -21,11 +21,15 @@ from tssl._core.artefact import (
     new_folder,
     publish,
     read_json,
+    write_manifest,
 )
+from tssl._core.errors import TsslError
 from tssl.cache import arrays
-from tssl.cache.parts import table_checksum, token_checks
-from tssl.cache.records import COLUMNS, INCOMING, PARTS, SETTINGS, Record
+from tssl.cache.parts import row_checks, table_checksum
+from tssl.cache.reader import read_spec
+from tssl.cache.records import COLUMNS, INCOMING, SETTINGS, Record
 from tssl.cache.spec import CacheSpec
+from tssl.cache.streams import TOKENS, Stream
 
 PART_BYTES = 256 * 2**20
 RUN_BYTES = 4 * 2**20  # the most that one video keeps in memory
@@ -37,8 +41,8 @@ def create_cache(
 ) -> bool:
     """Create a cache. Return False if another writer has set its settings first."""
     claim_folder(path, "cache")
-    arrays.write_group(path / PARTS)
-    arrays.write_group(path / INCOMING)
+    for folder_name in (INCOMING, *(stream.folder for stream in spec.streams.values())):
+        arrays.write_group(path / folder_name)
     try:
         with new_folder(path / SETTINGS) as folder:
             arrays.write_group(folder, {**asdict(spec), "trials": trials})
@@ -51,93 +55,68 @@ def create_cache(
     return True
 
 
-def record_encoder_path(path: Path, name: str) -> None:
-    """Remember where an encoder has moved, for later videos and queries."""
+def update_spec(path: Path, spec: CacheSpec) -> None:
+    """Record that the encoder has moved, or that the cache gains a stream."""
     stored = read_json(path / SETTINGS / "zarr.json")["attributes"]
-    stored["settings"]["encoder"] = stored["encoder"]["name"] = name
+    stored["settings"]["encoder"] = stored["encoder"]["name"] = spec.encoder.name
+    if spec.settings.flow:
+        for stream in spec.streams.values():
+            arrays.write_group(path / stream.folder)
+        write_manifest(path, "cache")  # a release that knows only format 1 must no longer add to it
+        stored["settings"]["flow"] = True
     arrays.write_group(path / SETTINGS, stored)
 
 
 @dataclass
 class _PendingRecord:
     record: Record
-    tokens: list[np.ndarray] = field(default_factory=list)
+    rows: list[np.ndarray] = field(default_factory=list)
     seconds: list[np.ndarray] = field(default_factory=list)
     size: int = 0
 
 
-class CacheWriter:
-    """A writer takes the frames of several videos at once, each in order. Writers share no state."""
-
-    def __init__(self, path: Path, spec: CacheSpec) -> None:
-        self._path, self._timer = path, SaveTimer()
-        self._row_shape = (spec.settings.views, spec.encoder.dim)
-        self._runs: dict[str, _PendingRecord] = {}
-        self._file: BinaryIO | None = None
-        self._busy = False  # stays set if a call is interrupted, which may leave the part inconsistent
-        self._sweep()
-        self._reset()
-
-    def __enter__(self) -> CacheWriter:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _sweep(self) -> None:
-        """Remove what killed writers left. A live writer holds a lock, which other machines may not see."""
-        for part in (self._path / INCOMING).glob("*.old"):
-            shutil.rmtree(part, ignore_errors=True)
-        for part in (self._path / INCOMING).glob("*.new"):
-            with suppress(OSError), (chunk := arrays.chunk_path(part / "tokens", 3)).open("r+b") as file:
+def _sweep(incoming: Path) -> None:
+    """Remove what killed writers left. A live writer holds a lock, which other machines may not see."""
+    for part in incoming.glob("*.old"):
+        shutil.rmtree(part, ignore_errors=True)
+    for part in incoming.glob("*.new"):
+        with suppress(OSError, ValueError):
+            chunk = max(part.glob("*/c.*"), key=lambda path: path.name)  # the one with the most axes
+            with chunk.open("r+b") as file:
                 stale = time.time() - chunk.stat().st_mtime > STALE_SECONDS
                 if stale or (_HOST in part.name and file.read(1)):  # a writer locks before it writes
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(part)
 
+
+class _PartWriter:
+    """This fills one part of one stream at a time."""
+
+    def __init__(self, cache: Path, stream: Stream) -> None:
+        self.cache, self.stream = cache, stream
+        self.runs: dict[str, _PendingRecord] = {}
+        self._reset()
+
     def _reset(self) -> None:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{_HOST}{uuid.uuid4().hex[:8]}"
-        self._part = self._path / INCOMING / f"{name}.new"
+        self._part = self.cache / INCOMING / f"{name}.new"
+        self.file: BinaryIO | None = None
         self._records: list[Record] = []
         self._seconds: list[np.ndarray] = []
         self._checks: list[np.ndarray] = []
         self._rows = 0
 
-    def begin(self, video: str, revision: int, first: int, path: str, stamp: str, digest: str) -> None:
-        record = Record(video, revision, first, path=path, stamp=stamp, digest=digest)
-        self._runs[video] = _PendingRecord(record)
-
-    def add(self, video: str, tokens: np.ndarray, seconds: np.ndarray, ends: bool) -> None:
-        """Append [frame, view, dim] tokens and their times to a video that was begun."""
-        run, self._busy = self._runs[video], True
-        run.tokens.append(tokens.astype("<f2", copy=False))
-        run.seconds.append(seconds)
-        run.size += run.tokens[-1].nbytes
-        if ends or run.size >= RUN_BYTES:
-            self._write(run, ends)
-        if ends:
-            del self._runs[video]
-        self._timer.save_if_due(self.flush, force=self._file is not None and self._file.tell() >= PART_BYTES)
-        self._busy = False
-
-    def abandon(self, video: str) -> None:
-        """Give up on a video. What was written of it stays invisible, since it never ends."""
-        self._runs.pop(video, None)
-
-    def put(
-        self, record: Record, tokens: np.ndarray | None = None, seconds: np.ndarray | None = None
-    ) -> None:
-        """Store one run in the current part. A record without tokens deletes or moves its video."""
-        was_busy, self._busy = self._busy, True
-        if self._file is None:
-            (self._part / "tokens").mkdir(parents=True)
-            self._file = arrays.chunk_path(self._part / "tokens", 3).open("wb")
+    def put(self, record: Record, rows: np.ndarray | None, seconds: np.ndarray | None) -> None:
+        stream = self.stream
+        if self.file is None:
+            (self._part / stream.name).mkdir(parents=True)
+            self.file = arrays.chunk_path(self._part / stream.name, len(stream.axes)).open("wb")
             with suppress(OSError):  # some cluster file systems have no locks, and then nobody sweeps
-                fcntl.flock(self._file, fcntl.LOCK_EX)
-        tokens = np.empty((0, *self._row_shape), "<f2") if tokens is None else np.ascontiguousarray(tokens)
+                fcntl.flock(self.file, fcntl.LOCK_EX)
+        rows = np.empty((0, *stream.shape), stream.dtype) if rows is None else np.ascontiguousarray(rows)
         seconds = np.empty(0) if seconds is None else seconds.astype("<f8")
-        gaps, data = np.diff(seconds).round(6).tolist() or [0.0], tokens.tobytes()
-        self._file.write(data)
+        gaps, data = np.diff(seconds).round(6).tolist() or [0.0], rows.tobytes()
+        self.file.write(data)
         self._records.append(
             record._replace(
                 frames=len(seconds),
@@ -150,33 +129,104 @@ class CacheWriter:
             )
         )
         self._seconds.append(seconds)
-        self._checks.append(token_checks(tokens))
+        self._checks.append(row_checks(rows))
         self._rows += len(seconds)
-        self._busy = was_busy
 
-    def _write(self, run: _PendingRecord, ends: bool) -> None:
-        self.put(run.record._replace(ends=ends), np.concatenate(run.tokens), np.concatenate(run.seconds))
+    def write(self, run: _PendingRecord, ends: bool) -> None:
+        self.put(run.record._replace(ends=ends), np.concatenate(run.rows), np.concatenate(run.seconds))
         run.record = run.record._replace(first=run.record.first + sum(map(len, run.seconds)))
-        run.tokens, run.seconds, run.size = [], [], 0
+        run.rows, run.seconds, run.size = [], [], 0
+
+    def publish(self) -> None:
+        for run in self.runs.values():
+            if run.rows:
+                self.write(run, ends=False)
+        if self.file is None:
+            return
+        stream, part = self.stream, self._part
+        with self.file:
+            self.file.flush()
+            arrays.write_group(part, {name: [getattr(r, name) for r in self._records] for name in COLUMNS})
+            shape, dtype = (self._rows, *stream.shape), np.dtype(stream.dtype).name
+            arrays.describe_array(part / stream.name, shape, dtype, stream.axes)
+            arrays.write_array(part / "seconds", np.concatenate(self._seconds), stream.axes[0])
+            arrays.write_array(part / "checks", np.concatenate(self._checks), *stream.axes[:2])
+            publish(part, self.cache / stream.folder / f"{part.stem}-{table_checksum(part)}")
+        self._reset()
+
+    def discard(self) -> None:
+        if self.file is not None:
+            with suppress(OSError):
+                self.file.close()
+        shutil.rmtree(self._part, ignore_errors=True)
+
+
+class CacheWriter:
+    """A writer takes the rows of several videos and streams at once, each in order. Writers share no state.
+
+    End a video's tokens after its other streams. Then a video that readers see has all of them.
+    """
+
+    def __init__(self, path: Path, spec: CacheSpec) -> None:
+        self._path, self._timer, self._identity = path, SaveTimer(), _identity(spec)
+        self._streams = {name: _PartWriter(path, stream) for name, stream in spec.streams.items()}
+        self._busy = False  # stays set if a call is interrupted, which may leave a part inconsistent
+        _sweep(path / INCOMING)
+
+    def __enter__(self) -> CacheWriter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def begin(
+        self, video: str, revision: int, first: int, path: str, stamp: str, digest: str, stream: str = TOKENS
+    ) -> None:
+        record = Record(video, revision, first, path=path, stamp=stamp, digest=digest)
+        self._streams[stream].runs[video] = _PendingRecord(record)
+
+    def add(
+        self, video: str, rows: np.ndarray, seconds: np.ndarray, ends: bool, stream: str = TOKENS
+    ) -> None:
+        """Append rows and their times to a video that was begun in this stream."""
+        writer = self._streams[stream]
+        run, self._busy = writer.runs[video], True
+        run.rows.append(rows.astype(writer.stream.dtype, copy=False))
+        run.seconds.append(seconds)
+        run.size += run.rows[-1].nbytes
+        if ends or run.size >= RUN_BYTES:
+            writer.write(run, ends)
+        if ends:
+            del writer.runs[video]
+        self._timer.save_if_due(
+            self.flush, force=writer.file is not None and writer.file.tell() >= PART_BYTES
+        )
+        self._busy = False
+
+    def abandon(self, video: str) -> None:
+        """Give up on a video. What was written of it stays invisible, since it never ends."""
+        for writer in self._streams.values():
+            writer.runs.pop(video, None)
+
+    def put(
+        self,
+        record: Record,
+        rows: np.ndarray | None = None,
+        seconds: np.ndarray | None = None,
+        stream: str = TOKENS,
+    ) -> None:
+        """Store one run in the stream's current part. A record without rows deletes or moves its video."""
+        self._busy = True
+        self._streams[stream].put(record, rows, seconds)
+        self._busy = False
 
     def flush(self) -> None:
-        """Publish everything so far as a part, with the beginnings of unfinished videos."""
+        """Publish everything so far as one part of each stream, with the beginnings of unfinished videos."""
         self._busy = True
-        for run in self._runs.values():
-            if run.tokens:
-                self._write(run, ends=False)
-        if self._file is not None:
-            with self._file:
-                self._file.flush()
-                table = {name: [getattr(record, name) for record in self._records] for name in COLUMNS}
-                arrays.write_group(self._part, table)
-                shape = (self._rows, *self._row_shape)
-                arrays.describe_array(self._part / "tokens", shape, "float16", ("frame", "view", "dim"))
-                arrays.write_array(self._part / "seconds", np.concatenate(self._seconds), "frame")
-                arrays.write_array(self._part / "checks", np.concatenate(self._checks), "frame", "view")
-                publish(self._part, self._path / PARTS / f"{self._part.stem}-{table_checksum(self._part)}")
-            self._file = None
-        self._reset()
+        if _identity(read_spec(self._path)[0]) != self._identity:
+            raise TsslError(f"another writer has given {self._path} other settings; use a folder for each")
+        for writer in self._streams.values():
+            writer.publish()
         self._busy = False
 
     def close(self) -> None:
@@ -185,7 +235,10 @@ class CacheWriter:
             if not self._busy:
                 self.flush()
         finally:
-            if self._file is not None:
-                with suppress(OSError):
-                    self._file.close()
-            shutil.rmtree(self._part, ignore_errors=True)
+            for writer in self._streams.values():
+                writer.discard()
+
+
+def _identity(spec: CacheSpec) -> list[Any]:
+    """Return what decides a cache's rows, and so may never change under a writer."""
+    return [spec.token_space(), vars(spec.settings) | dict.fromkeys(("encoder", "decoder", "flow"))]

@@ -1,5 +1,6 @@
 """Load a timm model as a function from uint8 crops to frame tokens."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -93,6 +94,28 @@ class FrameEncoder(nn.Module):
         timm.models.save_for_hf(
             self.model, str(folder), safe_serialization=True, data_config={"input_size": (3, size, size)}
         )
+
+
+class WithPatches(nn.Module):
+    """Map crops to [crop, 1 + patch, dim]: the frame's token, then the last layer's patch tokens by rows."""
+
+    sparse = True  # a short clip has only a few crops, which a larger batch would have to pad
+
+    def __init__(self, encoder: FrameEncoder) -> None:
+        super().__init__()
+        self.encoder, self.info = encoder, encoder.info
+        self.eval()
+
+    def forward(self, crops: Tensor) -> Tensor:
+        encoder, model = self.encoder, self.encoder.model
+        x = model.forward_features(encoder.normalised(crops))
+        token = model.forward_head(x) if self.info.pooling == "pooled" else encoder._cls(x)
+        if x.ndim == 4:
+            x = x.flatten(1, 2) if getattr(model, "output_fmt", "") == "NHWC" else x.flatten(2).mT
+        patches = x[:, -(math.isqrt(x.shape[1] - getattr(model, "num_prefix_tokens", 0)) ** 2) :]
+        if (lacking := self.info.dim - patches.shape[2]) != 0:  # some CNNs change the width after pooling
+            patches = F.pad(patches, (0, lacking))
+        return torch.cat([token[:, None], patches], dim=1)
 
 
 def from_folder(folder: Path, pretrained: bool) -> Any:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-DEFAULT_ENCODER = "vit_small_patch16_224.dino"
+DEFAULT_ENCODER = "vit_small_patch14_dinov2.lvd142m"  # of a new cache
+DINO = "vit_small_patch16_224.dino"  # of the paper's preset, of training on pixels, and of propagation
 # Each video backbone starts from this image encoder unless another is named.
-BACKBONE_ENCODERS = {"timesformer": DEFAULT_ENCODER, "swin": "swin_tiny_patch4_window7_224.ms_in1k"}
+BACKBONE_ENCODERS = {"timesformer": DINO, "swin": "swin_tiny_patch4_window7_224.ms_in1k"}
 
 
 def clip_pooling(frames: int) -> str:

@@ -39,8 +39,11 @@ class Engine(ABC):
         self._worker = threading.local()
 
     @abstractmethod
+    def run(self, crops: Tensor) -> Tensor:
+        """Map [crop, size, size, 3] uint8 to [crop, ...] on the device. Workers call this concurrently."""
+
     def embed(self, crops: Tensor) -> np.ndarray:
-        """Map [crop, size, size, 3] uint8 to [crop, ...] float32. Workers call this concurrently."""
+        return self.run(crops).float().cpu().numpy()
 
     def quantised_model(self) -> tuple[bytes, ...] | None:
         """Return what must be stored to run this engine again, if the encoder's weights are not enough."""
@@ -90,6 +93,5 @@ class TorchEngine(Engine):
             torch.cuda.synchronize(device)  # the workers' streams do not wait for this copy
 
     @torch.inference_mode()
-    def embed(self, crops: Tensor) -> np.ndarray:
-        tokens = torch.cat([self.encoder(batch) for batch in crops.split(self.batch_crops)])
-        return tokens.float().cpu().numpy()
+    def run(self, crops: Tensor) -> Tensor:
+        return torch.cat([self.encoder(batch) for batch in crops.split(self.batch_crops)])

@@ -18,7 +18,7 @@ from tssl.encoders.info import DEFAULT_ENCODER
 from tssl.engines.base import ConversionError, Engine, TorchEngine
 
 if TYPE_CHECKING:
-    from tssl.encoders.image import FrameEncoder
+    from tssl.encoders.image import FrameEncoder, WithPatches
 
 MIN_COSINE = 0.995
 MIN_CENTRED_COSINE = 0.97
@@ -45,7 +45,7 @@ class Trial:
     def __str__(self) -> str:
         return (
             f"{self.precision}: {self.crops_per_second:.0f} crops/s, cosine to fp32 {self.cosine:.4f}, "
-            f"or {self.centred_cosine:.3f} without the clip's mean"
+            f"or {self.centred_cosine:.3f} without their mean"
         )
 
 
@@ -53,7 +53,12 @@ def fidelity(tokens: np.ndarray, reference: np.ndarray, clip_lengths: list[int])
     """Return the mean cosine of the tokens, and that of their change within clips, which a head sees.
 
     The second is pooled over all clips, so that a still clip, whose change is only noise, weighs little.
+    With patch tokens the read-out uses means, so each frame's token is joined with its mean patch, and the
+    second figure is the cosine of their differences from the mean of all clips.
     """
+    if tokens.ndim == 3:
+        tokens, reference = (np.hstack([rows[:, 0], rows[:, 1:].mean(1)]) for rows in (tokens, reference))
+        clip_lengths = [len(tokens)]
 
     def cosine(a: np.ndarray, b: np.ndarray) -> float:
         return float(np.mean(np.vecdot(a, b) / (np.sqrt(np.vecdot(a, a) * np.vecdot(b, b)) + 1e-12)))
@@ -172,7 +177,7 @@ def _trials(engines: list[Engine], clips: list[Tensor], reference: np.ndarray) -
 
 
 def choose_engine(
-    encoder: FrameEncoder,
+    encoder: FrameEncoder | WithPatches,
     size: int,
     precision: str,
     device: torch.device,

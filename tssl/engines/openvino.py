@@ -40,7 +40,8 @@ def _attempt(action: str) -> Iterator[None]:
 def convert(encoder: nn.Module, size: int | tuple[int, int]) -> ov.Model:
     """Convert the encoder to a graph for a fixed, small batch, whose activations stay in a core's cache."""
     height, width = (size, size) if isinstance(size, int) else size
-    batch = whole_groups(min(4, max(1, _BATCH_PIXELS // (height * width))), getattr(encoder, "frames", 1))
+    pixels = _BATCH_PIXELS // 4 if getattr(encoder, "sparse", False) else _BATCH_PIXELS
+    batch = whole_groups(min(4, max(1, pixels // (height * width))), getattr(encoder, "frames", 1))
     example = torch.zeros(batch, height, width, 3, dtype=torch.uint8)
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it looks for a CUDA compiler
     # An export puts fake tensors into its module, and other threads may be using the encoder. So it gets a
@@ -191,12 +192,12 @@ class OpenVinoEngine(Engine):
         }
         self._compiled = ov.Core().compile_model(graph, "CPU", config)
 
-    def embed(self, crops: Tensor) -> np.ndarray:
+    def run(self, crops: Tensor) -> Tensor:
         if not hasattr(self._worker, "request"):
             self._worker.request = self._compiled.create_infer_request()
         infer = self._worker.request.infer
         outputs = [infer(batch, share_inputs=True)[0] for batch in _batches(self.graph, crops)]
-        return np.concatenate(outputs)[: len(crops)]
+        return torch.from_numpy(np.concatenate(outputs)[: len(crops)])
 
     def quantised_model(self) -> tuple[bytes, ...] | None:
         return _to_bytes(self.graph) if self.precision == "int8" else None

@@ -11,7 +11,7 @@ from tssl.evaluation.gait import gait_scores
 from tssl.evaluation.probe import probe_scores
 from tssl.evaluation.protocol import Protocol
 from tssl.features.fusion import Mix, fuse
-from tssl.features.readout import Components
+from tssl.features.spans import Components
 from tssl.metrics import classification as metrics
 from tssl.search.store import VectorStore
 

@@ -11,7 +11,8 @@ from tssl.datasets.table import match_rows, shared_groups
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.protocol import Protocol, make_protocol
 from tssl.features.fusion import feature_mixes
-from tssl.features.readout import Components, cache_components
+from tssl.features.readout import cache_components
+from tssl.features.spans import Components
 from tssl.metrics.names import leak_sentences
 from tssl.temporal.head import Head
 from tssl.temporal.objective import pretext_scores

@@ -1,16 +1,25 @@
 """The settings of an extraction must agree with those of its cache, and of the cache given as `like`."""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-from tssl._core.artefact import differences
+from tssl._core.artefact import differences, read_manifest
 from tssl._core.errors import TsslError
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.encoders.files import local_files, video_model
+from tssl.encoders.info import DEFAULT_ENCODER
 
 # These settings may differ from those of `like`, because a head of one cache still serves the other.
-FREE_OF_LIKE = ("views", "seed", "augmentation", "perturbation")
+FREE_OF_LIKE = ("views", "seed", "augmentation", "perturbation", "augmented_share")
+DEFAULT_FPS = 2.0
+DEFAULT_IMAGE_SIZE = 196  # for the default encoder, which does as well with it as with 224
+AUGMENTED_FRAMES = 1000  # unless `views` is given, about this many frames of a collection get augmented views
+
+
+class Contradiction(TsslError):
+    """The given settings differ from a cache's."""
 
 
 def _agreed(cache: FeatureCache, stored: CacheSpec, given: dict[str, Any]) -> CacheSpec:
@@ -22,6 +31,8 @@ def _agreed(cache: FeatureCache, stored: CacheSpec, given: dict[str, Any]) -> Ca
     wanted = {key: value for key, value in asdict(ExtractSettings(**given)).items() if key in given}
     settings = replace(stored.settings, decoder=wanted.pop("decoder", stored.settings.decoder))
     encoder = stored.encoder
+    if wanted.get("flow"):  # it needs no encoder, so any cache can gain it
+        settings = replace(settings, flow=True)
     if wanted.get("precision") == "auto":
         del wanted["precision"]
     if files := local_files(wanted.get("encoder", "")):  # known by its weights, wherever it has moved
@@ -29,7 +40,7 @@ def _agreed(cache: FeatureCache, stored: CacheSpec, given: dict[str, Any]) -> Ca
         wanted["weights"] = files.digest()
         settings, encoder = replace(settings, encoder=files.name), replace(encoder, name=files.name)
     if found := differences(asdict(settings) | {"weights": encoder.weights}, wanted):
-        raise TsslError(
+        raise Contradiction(
             f"{cache.path} was made with {found}; keep its settings, or extract into a new folder"
         )
     return replace(stored, settings=settings, encoder=encoder)
@@ -41,15 +52,39 @@ def stored_spec(
     """Return the settings that `cache` and `like` dictate, or None if neither cache is given."""
     spec = None
     if like is not None:
-        own = {key: given[key] for key in FREE_OF_LIKE if key in given}
+        own: dict[str, Any] = {"augmented_share": 1.0} if "views" in given else {}
+        own |= {key: given[key] for key in FREE_OF_LIKE if key in given}
         spec = _agreed(like, replace(like.spec, settings=replace(like.spec.settings, **own)), given)
         given = vars(spec.settings) | {"encoder": spec.encoder.name}
     return spec if cache is None else _agreed(cache, cache.spec, given)
 
 
 def new_settings(given: dict[str, Any]) -> ExtractSettings:
-    """Fill in defaults. A video model gets the fps of its training, and one view, as it needs no head."""
-    defaults: dict[str, Any] = {}
-    if video := video_model(given.get("encoder", "")):
-        defaults = {"views": 1} | ({} if "frame_step" in given else {"fps": video["fps"]})
-    return ExtractSettings(**defaults | given)
+    """Fill in the defaults of a new cache."""
+    encoder = given.get("encoder", DEFAULT_ENCODER)
+    sampling: dict[str, Any] = {"fps": DEFAULT_FPS, "adaptive": True}
+    defaults: dict[str, Any] = {"encoder": encoder, "flow": True}
+    if "encoder" not in given:
+        defaults["image_size"] = DEFAULT_IMAGE_SIZE
+    if video := video_model(encoder):  # it reads motion itself, at the fps of its training, and needs no head
+        defaults, sampling = {"views": 1}, {"fps": video["fps"]}
+    elif Path(encoder, "head.json").is_file():  # joint training has made a head for this encoder's frames
+        tokens = read_manifest(Path(encoder), "head")["tokens"]
+        sampling = {"frame_step": tokens["frame_step"], "fps": tokens["fps"]}
+    if given.keys() & {"frame_step", "fps"} or not given.get(
+        "flow", True
+    ):  # without flow, tokens must be dense
+        sampling = sampling if video and "frame_step" not in given else {}
+    settings = ExtractSettings(**defaults | sampling | given)
+    moving, adaptive = (
+        given.get("moving", True) and settings.flow and not video,
+        settings.adaptive and settings.fps,
+    )
+    return replace(settings, moving=moving, adaptive=bool(adaptive))
+
+
+def within_budget(settings: ExtractSettings, given: dict[str, Any], frames: int) -> ExtractSettings:
+    """Give augmented views to only a part of a collection of this many frames, unless `views` was given."""
+    if given.keys() & {"views", "augmented_share"} or not settings.moving:
+        return settings
+    return replace(settings, augmented_share=min(1.0, float(f"{AUGMENTED_FRAMES / max(1, frames):.2g}")))

@@ -16,17 +16,20 @@ from tssl._core.errors import TsslError, VideoError
 from tssl._core.progress import Progress
 from tssl.cache import arrays
 from tssl.cache.spec import CacheSpec, ExtractSettings
+from tssl.cache.streams import MOVING, TOKENS
 from tssl.encoders.files import trained_on
-from tssl.engines.base import Engine
+from tssl.engines.base import Engine, TorchEngine
 from tssl.engines.choice import Trial, choose_engine, float_engine
-from tssl.extraction.frames import frames_of
+from tssl.extraction.frames import KeptFrame, first_frames
 from tssl.extraction.jobs import Job
+from tssl.extraction.moving import pooled_patches
 from tssl.video import render
+from tssl.video.isolation import isolated
 from tssl.video.sources import Source
-from tssl.video.views import plan_view
+from tssl.video.views import ViewPlan, is_augmented, plan_view
 
 if TYPE_CHECKING:
-    from tssl.encoders.image import FrameEncoder
+    from tssl.encoders.image import FrameEncoder, WithPatches
 
 CALIBRATION_CROPS, CALIBRATION_CLIPS = 24, 4
 HELD_OUT_CLIPS, HELD_OUT_FRAMES, HELD_OUT_STRIDE = 4, 8, 2
@@ -37,10 +40,19 @@ def _in_clips(spec: CacheSpec, frames: list[np.ndarray]) -> list[np.ndarray]:
     return frames + frames[-1:] * (-len(frames) % spec.encoder.frames)
 
 
-def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, first: int) -> Tensor:
+def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, numbers: np.ndarray) -> Tensor:
+    """Render one view of frames, which have these rising numbers among their video's kept frames."""
     settings, encoder = spec.settings, spec.encoder
     if view > 0:
-        plan = plan_view(settings.augmentation, settings.seed, video_id, view, first, len(frames))
+        plan = plan_view(
+            settings.augmentation,
+            settings.seed,
+            video_id,
+            view,
+            first := int(numbers[0]),
+            int(numbers[-1]) + 1 - first,
+        )
+        plan = ViewPlan(**{name: values[numbers - first] for name, values in vars(plan).items()})
         return render.augmented_view(frames, plan, encoder.image_size)
     fraction, keep_aspect = encoder.crop_fraction, encoder.crop_mode != "squash"
     if settings.fit == "whole":
@@ -67,11 +79,10 @@ class _Sampler:
         for start in (position, 0.0):  # not every file can seek
             pixels: list[np.ndarray] = []
             with suppress(VideoError):  # extraction will report it; the frames before it still serve
-                decoded = frames_of(self.spec, source.path, position=start, limit=frames.stop)
-                pixels.extend(frame.pixels for frame in decoded)
+                pixels.extend(isolated(first_frames, source.path, self.spec, start, frames.stop))
             if pixels:
                 stacked = torch.from_numpy(np.stack(_in_clips(self.spec, pixels[frames] or pixels[-1:])))
-                return [render_view(self.spec, stacked, source.id, view, 0)]
+                return [render_view(self.spec, stacked, source.id, view, np.arange(len(stacked)))]
         return []
 
     def _clips(self, sources: Sequence[Source], wanted: list[tuple[float, slice, int]]) -> list[Tensor]:
@@ -103,19 +114,24 @@ class _Sampler:
         return torch.cat(self._clips(self._sets[1], wanted))
 
 
-def _load(name: str, image_size: int | None, progress: Progress) -> FrameEncoder:
-    from tssl.encoders.video.loading import load_model  # an int8 cache never needs timm's slow import
+def _load(name: str, image_size: int | None, patches: bool, progress: Progress) -> FrameEncoder | WithPatches:
+    from tssl.encoders.image import WithPatches  # an int8 cache never needs timm's slow import
+    from tssl.encoders.video.loading import load_model
 
-    return load_model(name, image_size, progress)
+    encoder = load_model(name, image_size, progress)
+    return WithPatches(encoder) if patches else encoder
 
 
 def new_engine(
     settings: ExtractSettings, sources: Sequence[Source], crops: int, device: torch.device, progress: Progress
 ) -> tuple[CacheSpec, Engine, list[Trial]]:
     """Settle everything that `settings` leaves open, for a new cache of about `crops` crops."""
-    encoder = _load(settings.encoder, settings.image_size, progress)
+    encoder = _load(settings.encoder, settings.image_size, settings.moving, progress)
     info, size = encoder.info, encoder.info.image_size
-    sampler = _Sampler(CacheSpec(settings, info), sources)
+    # Sparse frames would take long to decode, and a short clip would have too few.
+    sampler = _Sampler(
+        CacheSpec(replace(settings, fps=None) if settings.adaptive else settings, info), sources
+    )
     device = torch.device("cpu") if settings.precision == "int8" else device
     engine, trials = choose_engine(
         encoder, size, settings.precision, device, crops, sampler.calibration, sampler.held_out, progress
@@ -123,6 +139,11 @@ def new_engine(
     settled: dict[str, Any] = {"encoder": info.name, "image_size": size, "precision": engine.precision}
     settings = replace(settings, **settled)
     return CacheSpec(settings, info, trained_on=trained_on(info.name, info.weights)), engine, trials
+
+
+def idle_engine() -> Engine:
+    """Return an engine without an encoder, for work that embeds nothing."""
+    return TorchEngine(torch.nn.Identity(), "fp32", torch.device("cpu"))
 
 
 def stored_engine(
@@ -140,7 +161,7 @@ def stored_engine(
         from tssl.engines.openvino import OpenVinoEngine, from_bytes
 
         return OpenVinoEngine(from_bytes(*arrays.read_model(folder)), "int8")
-    encoder = _load(spec.encoder.name, spec.encoder.image_size, progress)
+    encoder = _load(spec.encoder.name, spec.encoder.image_size, spec.settings.moving, progress)
     if encoder.info.weights != spec.encoder.weights:
         raise TsslError(
             f"the weights of {spec.encoder.name} have changed since {folder.parent} was made; "
@@ -150,19 +171,63 @@ def stored_engine(
     return float_engine(encoder, size, precision, device, crops, progress, repeatable)
 
 
+def _extent(spec: CacheSpec, frames: Tensor) -> tuple[float, float]:
+    """Return the share of the frames' width and height that view 0 shows."""
+    if spec.settings.fit == "whole":
+        return 1.0, 1.0
+    fraction, (height, width) = spec.encoder.crop_fraction, frames.shape[1:3]
+    short = min(height, width)
+    return (
+        (fraction, fraction)
+        if spec.encoder.crop_mode == "squash"
+        else (fraction * short / width, fraction * short / height)
+    )
+
+
 def embed_frames(
-    spec: CacheSpec, engine: Engine, job: Job, first: int, frames: list[np.ndarray]
-) -> np.ndarray:
-    """Embed consecutive frames of a video, which start at frame `first`, as [frame, view, dim] float16."""
-    video, count = job.source.id, len(frames)
-    tokens = np.empty((count, spec.settings.views, spec.encoder.dim), np.float16)
-    views = range(1 if job.donor else 0, spec.settings.views)
+    spec: CacheSpec, engine: Engine, job: Job, first: int, frames: list[KeptFrame]
+) -> tuple[dict[str, np.ndarray], int]:
+    """Embed consecutive kept frames from frame `first` on. Return their rows by stream, and the crops spent.
+
+    The tokens of a frame without pixels are left at 0, for the caller to copy from the frame before.
+    """
+    settings, video, count = spec.settings, job.source.id, len(frames)
+    streams = {name: stream for name, stream in spec.streams.items() if name in (MOVING, TOKENS)}
+    rows = {name: np.zeros((count, *stream.shape), np.float32) for name, stream in streams.items()}
+    tokens, crops = rows[TOKENS], 0
+    fresh = np.flatnonzero([frame.pixels is not None for frame in frames])
     if job.donor:
-        tokens[:, 0] = job.donor.gather(job.donor.positions([video]), first + np.arange(count))
-    if views:
-        stacked = engine.upload(_in_clips(spec, frames))
-        crops = torch.cat([render_view(spec, stacked, video, view, first) for view in views])
-        embedded = engine.embed(crops).reshape(len(views), len(stacked), -1)
-        with np.errstate(over="ignore"):  # the caller refuses infinities
-            tokens[:, views.start :] = embedded[:, :count].swapaxes(0, 1)
-    return tokens
+        tokens[:, 0] = job.donor.rows(video, slice(first, first + count))[:, 0]
+        if MOVING in rows:
+            rows[MOVING][:] = job.donor.reader(MOVING).rows(video, slice(first, first + count))
+    if len(fresh):
+        pixels = _in_clips(spec, [frame.pixels for frame in frames if frame.pixels is not None])
+        stacked, numbers = engine.upload(pixels), np.array([frames[index].number for index in fresh])
+        numbers = np.append(numbers, numbers[-1] + 1 + np.arange(len(pixels) - len(fresh)))
+        share, everything = settings.augmented_share, np.arange(len(pixels))
+        augmented = np.flatnonzero([is_augmented(share, settings.seed, video, n) for n in numbers.tolist()])
+        wanted = {0: everything[: 0 if job.donor else None]} | dict.fromkeys(
+            range(1, settings.views), augmented
+        )
+        wanted = {view: which for view, which in wanted.items() if len(which)}
+        rendered = [
+            render_view(
+                spec, stacked if len(which) == len(pixels) else stacked[which], video, view, numbers[which]
+            )
+            for view, which in wanted.items()
+        ]
+        outputs = engine.run(torch.cat(rendered)).split(list(map(len, rendered))) if wanted else ()
+        if 0 not in wanted:
+            tokens[:] = tokens[:, :1]
+        for (view, which), output in zip(wanted.items(), outputs, strict=True):
+            real = which[which < len(fresh)]
+            found = (output[:, 0] if settings.moving else output)[: len(real)].float().cpu().numpy()
+            tokens[fresh[real], slice(view, view + 1 if view else None)] = found[:, None]  # view 0 fills all
+            crops += len(real)
+            flows = {index: flow for index in fresh.tolist() if (flow := frames[index].flow) is not None}
+            if not view and flows:
+                patches = output[len(fresh) - len(flows) :, 1:]  # only a resumed first frame can lack flow
+                pooled = pooled_patches(patches, list(flows.values()), _extent(spec, stacked))
+                rows[MOVING][list(flows)] = pooled.cpu().numpy()
+    with np.errstate(over="ignore"):  # the caller refuses infinities
+        return {name: values.astype(np.float16) for name, values in rows.items()}, crops

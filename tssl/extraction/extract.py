@@ -1,13 +1,13 @@
 """`tssl extract` works out what a cache lacks, and adds it."""
 
-import shutil
+import math
 import time
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from tssl._core.artefact import PathLike, existing_manifest
+from tssl._core.artefact import PathLike, discard, existing_manifest
 from tssl._core.errors import TsslError, VideoError
 from tssl._core.progress import SILENT, Phase, Progress
 from tssl._core.settings import given, named_options
@@ -15,10 +15,11 @@ from tssl._core.text import some
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS, Record
 from tssl.cache.spec import CacheSpec, ExtractOptions, ExtractSettings
-from tssl.cache.upkeep import mended
-from tssl.cache.writer import CacheWriter, create_cache, record_encoder_path
-from tssl.extraction.agreement import new_settings, stored_spec
-from tssl.extraction.jobs import Job, Shard, estimate_crops, plan_jobs
+from tssl.cache.streams import TOKENS
+from tssl.cache.upkeep import mended, stream_readers
+from tssl.cache.writer import CacheWriter, create_cache, update_spec
+from tssl.extraction.agreement import Contradiction, new_settings, stored_spec, within_budget
+from tssl.extraction.jobs import Job, Shard, estimate, plan_jobs
 from tssl.video.sources import Source, find_videos
 
 if TYPE_CHECKING:
@@ -33,20 +34,38 @@ class Extraction:
     extracted: list[str] = field(default_factory=list)
     unchanged: int = 0
     skipped: dict[str, str] = field(default_factory=dict)  # video id to cause
-    crops: int = 0
+    crops: int = 0  # that the encoder ran on
     seconds: float = 0.0  # decoding, inference and writing
     startup_seconds: float = 0.0  # everything before: finding videos, loading, converting, calibrating
 
 
-def _record_moves(cache: FeatureCache, spec: CacheSpec, moved: list[Record]) -> FeatureCache:
-    """Record the new paths of the encoder and of these videos, and return the updated cache."""
-    if encoder_moved := spec.encoder != cache.spec.encoder:
-        record_encoder_path(cache.path, spec.encoder.name)
-    if moved:
+def _record_changes(cache: FeatureCache, spec: CacheSpec, moved: dict[str, list[Record]]) -> FeatureCache:
+    """Record a new stream and the new paths of the encoder and of videos, and return the updated cache."""
+    if changed := spec.encoder != cache.spec.encoder or spec.streams != cache.spec.streams:
+        update_spec(cache.path, spec)
+    if any(moved.values()):
         with CacheWriter(cache.path, spec) as writer:
-            for record in moved:
-                writer.put(record)
-    return FeatureCache.open(cache.path) if moved or encoder_moved else cache
+            for stream, records in moved.items():
+                for record in records:
+                    writer.put(record, stream=stream)
+    return FeatureCache.open(cache.path) if any(moved.values()) or changed else cache
+
+
+def _settled(
+    chosen: dict[str, Any], cache: FeatureCache | None, like: FeatureCache | None
+) -> tuple[FeatureCache | None, CacheSpec | None]:
+    """Return the cache and the settings that it dictates. One that is still empty gives way to others."""
+    spec = stored_spec(chosen, None, like)
+    try:
+        return cache, spec if cache is None else stored_spec(chosen, cache, like)
+    except Contradiction:
+        if cache is None or len(cache) or cache.catalogue.unfinished:
+            raise
+    for reader in stream_readers(cache).values():
+        for part in reader.parts.values():
+            part.remove()
+    discard(cache.path / SETTINGS)
+    return None, spec
 
 
 def _note_missing(cache: FeatureCache, sources: list[Source], progress: Progress) -> None:
@@ -59,36 +78,25 @@ def _note_missing(cache: FeatureCache, sources: list[Source], progress: Progress
         )
 
 
-def _announce(
-    out: Path, spec: CacheSpec, engine: Engine, videos: int, crops: int, progress: Progress
-) -> None:
-    size = 2 * crops * spec.encoder.dim
-    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    free = shutil.disk_usage(existing).free
-    progress.note(
-        f"Extracting {videos:,} videos with {engine}: about {crops:,} crops, "
-        f"{size / 1e6:,.1f} MB on disk ({free / 1e9:,.1f} GB free)."
-    )
-    if size > 2 * free:  # headers overstate lengths, so only a clear case is refused
-        raise TsslError(f"{out} would need about {size / 1e9:,.0f} GB; free space, or lower views or fps")
-
-
 def _fill(
     result: Extraction,
     spec: CacheSpec,
     engine: Engine,
     jobs: list[Job],
-    crops: dict[str, int],
+    frames: dict[str, int],
     progress: Progress,
 ) -> None:
-    from tssl.extraction.pipeline import Opened, stream_tokens
+    """Do the jobs. `frames` estimates how many frames each video keeps."""
+    from tssl.extraction.pipeline import Opened, stream_rows
 
-    writer, events = CacheWriter(result.cache.path, spec), stream_tokens(spec, engine, jobs)
-    with writer, Phase(progress, "Extracting", "crops", sum(crops.values())) as phase, closing(events):
+    left = {job.source.id: max(1, frames[job.source.id] - min(job.first_frame, 2**62)) for job in jobs}
+    writer, events = CacheWriter(result.cache.path, spec), stream_rows(spec, engine, jobs)
+    with writer, Phase(progress, "Extracting", "frames", int(sum(left.values()))) as phase, closing(events):
         for job, event in events:
-            video, made = job.source.id, 0
+            video, made, ends = job.source.id, 0, True
             if isinstance(event, Opened):
-                writer.begin(video, job.revision, job.first, str(job.source.path), event.stamp, event.digest)
+                for name, start in job.starts.items():
+                    writer.begin(video, *start, str(job.source.path), event.stamp, event.digest, name)
                 continue
             if isinstance(event, VideoError):
                 writer.abandon(video)
@@ -96,13 +104,15 @@ def _fill(
                 kept = " (its earlier tokens are kept)" if video in result.cache.catalogue.videos else ""
                 progress.note(f"Skipped {event}{kept}")
             else:
-                writer.add(video, event.tokens, event.seconds, event.ends)
-                made = len(event.tokens) * spec.settings.views
-                result.crops += made
-                crops[video] -= made
-                result.extracted += [video] * event.ends
-            if isinstance(event, VideoError) or event.ends:
-                phase.total -= crops[video]  # what the estimate was off by
+                for name in filter(job.starts.__contains__, event.rows):
+                    new = slice(max(0, job.starts[name].first - event.first), None)
+                    writer.add(video, event.rows[name][new], event.seconds[new], event.ends, name)
+                ends = event.ends and (TOKENS in event.rows or job.first_frame == math.inf)
+                made = len(event.seconds) if TOKENS in event.rows else int(ends)
+                result.crops += event.crops
+                result.extracted += [video] * ends
+            left[video] -= made
+            phase.total -= int(left[video]) * ends  # what the estimate was off by
             phase.advance(made)
 
 
@@ -131,13 +141,15 @@ def extract(
 
     cache = mended(out, progress) if existing_manifest(out, "cache") and (out / SETTINGS).exists() else None
     template = None if like is None else FeatureCache.open(like)
-    spec = stored_spec(chosen, cache, template)
+    cache, spec = _settled(chosen, cache, template)
     wanted = spec.settings if spec else wanted
     same_view = template is not None and template.spec.settings.perturbation == wanted.perturbation
-    jobs, moved = plan_jobs(sources, cache, template if same_view else None)
+    jobs, moved = plan_jobs(sources, wanted.stream_names, cache, template if same_view else None)
     if cache is not None and spec is not None:
-        cache = _record_moves(cache, spec, moved)
-        if changed := [job.source.id for job in jobs if job.source.id in cache.catalogue.videos]:
+        cache = _record_changes(cache, spec, moved)
+        if changed := [
+            job.source.id for job in jobs if TOKENS in job.starts and job.source.id in cache.catalogue.videos
+        ]:
             progress.note(f"{len(changed):,} videos have changed, and get new tokens: {some(changed)}")
         _note_missing(cache, everything, progress)
     if cache is not None and not jobs:
@@ -145,25 +157,31 @@ def extract(
 
     # Only now is anything slow imported: a rerun with nothing to do never gets here.
     from tssl._core.hardware import pick_device
-    from tssl.extraction.embedder import new_engine, stored_engine
+    from tssl.extraction.embedder import idle_engine, new_engine, stored_engine
+    from tssl.extraction.forecast import announce, crops_of
 
     # The engine follows from the whole collection, so that every shard and every resumed run has the same.
     trials: list[Any] = []
-    if cache is None:
-        whole, readable, problem = estimate_crops([Job(source) for source in everything], wanted)
-        crops, size = {job.source.id: whole[job.source.id] for job in jobs}, sum(whole.values())
-    else:
-        crops = estimate_crops(jobs, wanted)[0]
-        size = wanted.views * int(cache.frame_counts.sum()) + share.count * sum(crops.values())
-        size += wanted.views * sum(job.first for job in jobs)
+    found = estimate(everything if cache is None else [job.source for job in jobs], wanted)
+    frames = sum(found.frames.values())
+    frames = frames if cache is None else int(cache.frame_counts.sum()) + share.count * frames
     if spec is None:
-        if not readable:
-            raise TsslError(f"none of the {len(everything):,} videos can be read. The first is {problem}")
-        spec, engine, trials = new_engine(wanted, readable, size, pick_device(device), progress)
+        if not found.readable:
+            raise TsslError(
+                f"none of the {len(everything):,} videos can be read. The first is {found.problem}"
+            )
+        wanted = within_budget(wanted, chosen, frames)
+        spec, engine, trials = new_engine(
+            wanted, found.readable, crops_of(wanted, frames), pick_device(device), progress
+        )
+    elif cache is not None and all(job.first_frame == math.inf for job in jobs):
+        engine = idle_engine()
     else:
         origin = template.path if template is not None and cache is None else out
-        engine = stored_engine(spec, origin / SETTINGS, size, pick_device(device), progress)
-    _announce(out, spec, engine, len(jobs), sum(crops.values()), progress)
+        engine = stored_engine(
+            spec, origin / SETTINGS, crops_of(wanted, frames), pick_device(device), progress
+        )
+    announce(out, spec, engine, jobs, found, progress)
     if cache is None and not create_cache(out, spec, list(map(asdict, trials)), engine.quantised_model()):
         progress.note("Another writer has started this cache, so its settings and calibration are used.")
         return extract(everything, out, like=like, shard=shard, device=device, progress=progress, **settings)
@@ -171,7 +189,7 @@ def extract(
     cache = FeatureCache.open(out) if cache is None else cache
     result = Extraction(cache, unchanged=len(sources) - len(jobs))
     result.startup_seconds = time.perf_counter() - started
-    _fill(result, spec, engine, jobs, crops, progress)
+    _fill(result, spec, engine, jobs, found.frames, progress)
     result.seconds = time.perf_counter() - started - result.startup_seconds
     result.cache = FeatureCache.open(out)
     if clashes := sorted(result.cache.catalogue.clashes.intersection(result.extracted)):

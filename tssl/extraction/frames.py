@@ -1,20 +1,46 @@
-"""This module yields the frames that a cache embeds. It runs in decoder processes, so it imports little."""
+"""One pass over a video gives its flow and the frames to embed. It runs in a decoder process."""
 
+import math
 import os
 import zlib
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tssl.cache.spec import CacheSpec
+from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.encoders.info import EncoderInfo
-from tssl.video.frames import Frame
+from tssl.video.clock import sampling_ticks
+from tssl.video.frames import FLOW_FPS, thumbnail
 from tssl.video.isolation import isolated
 from tssl.video.perturb import perturbed
-from tssl.video.reader import frames_at, read_frames
+from tssl.video.reader import frames_at, header, lazy_frames
+
+MIN_FRAMES = 4  # that a very short clip gets
+_LONGEST_STILL = 10.0  # seconds, after which even an unchanged frame is encoded
+_REACH = 0.2  # seconds before and after a frame, whose flow says which of its patches move
+_ROWS_AT_ONCE = 128
+WHOLE = (0.0, math.inf)
+
+
+@dataclass
+class KeptFrame:
+    seconds: float
+    number: int  # among the kept frames; an unchanged frame has the number of the last one that changed
+    pixels: np.ndarray | None  # None if the frame before it has the same number
+    flow: np.ndarray | None = None  # the rows around it, unless it is unchanged
+
+
+@dataclass(frozen=True)
+class FlowRows:
+    rows: np.ndarray
+    seconds: np.ndarray
+    ends: bool
 
 
 def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
@@ -30,20 +56,119 @@ def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
     return render.resize_for_crop(render.batch_of(pixels), encoder.image_size, *how)[0].numpy()
 
 
-def kept_frames(path: Path, spec: CacheSpec, limit: int | None = None, **options: Any) -> Iterator[Frame]:
-    settings = spec.settings
-    options |= {"decoder": settings.decoder, "frame_step": settings.frame_step, "fps": settings.fps}
-    for frame in islice(read_frames(path, **options), limit):
-        pixels = frame.pixels
-        if settings.perturbation:
-            key = [settings.seed, zlib.crc32(os.fsencode(path.name)), round(1e6 * frame.seconds)]
-            pixels = perturbed(pixels, settings.perturbation, np.random.default_rng(key))
-        yield Frame(frame.seconds, shrunk(pixels, spec.encoder))
+def kept_count(settings: ExtractSettings, frames: float, source_fps: float) -> int:
+    """Estimate how many of these frames are kept."""
+    kept = frames * min(1, settings.fps / source_fps) if settings.fps else frames / settings.frame_step
+    return max(1, math.ceil(max(kept, min(frames, MIN_FRAMES) * settings.adaptive)))
 
 
-def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[Frame]:
-    """Decode a video in a separate process. `options` are `limit` and those of `read_frames`."""
+def _clock(path: Path, settings: ExtractSettings, span: tuple[float, float]) -> Callable[[int, float], float]:
+    """Return the function that gives a frame's tick. The first frame of each tick is kept."""
+    frames, source_fps = header(path) if settings.adaptive else (0, 1)
+    length, fps = min(frames / source_fps, span[1]) - span[0], settings.fps or 1
+    if not 0 < length < MIN_FRAMES / fps:
+        return partial(sampling_ticks, frame_step=settings.frame_step, fps=settings.fps)
+
+    def tick(number: int, seconds: float) -> float:
+        """A clip that is longer than its header says goes on at the usual rate."""
+        since = seconds - span[0]
+        return sampling_ticks(
+            number, min(since, length) * MIN_FRAMES / length / fps + max(0, since - length), 1, fps
+        )
+
+    return tick
+
+
+def _pictures(
+    path: Path, settings: ExtractSettings, seconds: float, pixels: Callable[..., np.ndarray]
+) -> Any:
+    """Return a function like a lazy frame's, which applies any perturbation and keeps its results."""
+    if not (perturbation := settings.perturbation):
+        return cache(pixels)
+    key = [settings.seed, zlib.crc32(os.fsencode(path.name)), round(1e6 * seconds)]
+    whole = cache(lambda: perturbed(pixels(), perturbation, np.random.default_rng(key)))
+    return lambda small=False: thumbnail(whole()) if small else whole()
+
+
+class _FlowBuffer:
+    """This holds each frame back until the flow after it is known, and hands the flow on in batches."""
+
+    def __init__(self) -> None:
+        from tssl.video.flow import FlowMeter
+
+        self.meter = FlowMeter()
+        self.frames: deque[tuple[KeptFrame, bool]] = deque()  # each with whether it needs its flow
+        self._recent: deque[tuple[float, np.ndarray]] = deque(maxlen=4 * FLOW_FPS)
+        self._unsent: list[tuple[float, np.ndarray]] = []
+
+    def release(
+        self, rows: list[tuple[float, np.ndarray]], ends: bool = False
+    ) -> Iterator[KeptFrame | FlowRows]:
+        self._recent += rows
+        self._unsent += rows
+        if ends or len(self._unsent) > _ROWS_AT_ONCE:
+            count = len(self._unsent) - (not ends)  # the last batch must not be empty
+            seconds, flow = zip(*self._unsent[:count], strict=True)
+            yield FlowRows(np.stack(flow), np.array(seconds), ends)
+            del self._unsent[:count]
+        while self.frames and (ends or (rows and rows[-1][0] >= self.frames[0][0].seconds + _REACH)):
+            frame, needs_flow = self.frames.popleft()
+            if needs_flow:
+                gaps = np.array(
+                    [abs(seconds - 0.5 / FLOW_FPS - frame.seconds) for seconds, _ in self._recent]
+                )
+                frame.flow = np.stack(
+                    [self._recent[i][1] for i in np.flatnonzero(gaps <= max(_REACH, gaps.min()))]
+                )
+            yield frame
+
+    def finish(self) -> Iterator[KeptFrame | FlowRows]:
+        return self.release(self.meter.finish(empty=not self._recent), ends=True)
+
+
+def kept_frames(
+    path: Path, spec: CacheSpec, skip: float = 0, span: tuple[float, float] = WHOLE, **options: Any
+) -> Iterator[KeptFrame | FlowRows]:
+    """Yield the frames to embed, apart from the first `skip`, and all of the flow if the cache has any."""
+    settings, tick_of = spec.settings, _clock(path, spec.settings, span)
+    flow = _FlowBuffer() if settings.flow else None
+    if settings.adaptive:
+        from tssl.video.flow import changed
+    count, last_tick, sent = 0, -1.0, -1
+    encoded: Any = None  # the number, the time and the pictures of the last frame that changed
+    for index, seconds, pixels in lazy_frames(path, settings.decoder, span=span, **options):
+        picture = _pictures(path, settings, seconds, pixels)
+        if (tick := tick_of(index, seconds)) > last_tick:
+            # A frame is compared with the last one that was encoded, so that a slow change adds up.
+            may_skip = settings.adaptive and encoded and seconds - encoded[1] < _LONGEST_STILL
+            if not may_skip or changed(encoded[2](small=True), picture(small=True)):
+                encoded = count, seconds, picture
+            if count >= skip:
+                number = encoded[0]
+                frame = KeptFrame(
+                    seconds, number, None if number == sent else shrunk(encoded[2](), spec.encoder)
+                )
+                sent = number
+                if flow:
+                    flow.frames.append((frame, settings.moving and number == count))
+                else:
+                    yield frame
+            count, last_tick = count + 1, tick
+        if flow and flow.meter.wants(seconds):
+            yield from flow.release(flow.meter.add(seconds, picture(small=True)))
+    if flow:
+        yield from flow.finish()
+
+
+def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[KeptFrame | FlowRows]:
+    """Decode a video in a separate process. `options` are those of `kept_frames` and `lazy_frames`."""
     return isolated(kept_frames, path, spec, **options)
+
+
+def first_frames(path: Path, spec: CacheSpec, position: float, count: int) -> Iterator[np.ndarray]:
+    """Yield the pixels of `count` frames from `position`, a fraction of the video's length, on."""
+    plain = replace(spec, settings=replace(spec.settings, flow=False, adaptive=False))
+    return (frame.pixels for frame in islice(kept_frames(path, plain, position=position), count))  # type: ignore[misc,union-attr]
 
 
 def shrunk_frames_at(path: Path, times: list[float], encoder: EncoderInfo) -> Iterator[np.ndarray]:

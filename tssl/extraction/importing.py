@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +19,8 @@ from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
 from tssl.cache.spec import HDF5_SUFFIXES, MAX_VIEWS, CacheSpec, ExtractSettings
-from tssl.cache.upkeep import mended
+from tssl.cache.streams import TOKENS
+from tssl.cache.upkeep import mended, stream_readers
 from tssl.cache.writer import CacheWriter, create_cache
 from tssl.encoders.info import EncoderInfo
 from tssl.extraction.extract import Extraction
@@ -34,6 +35,7 @@ class _Item:
     video: str
     path: Path
     read: Callable[[], tuple[Any, Any]]  # the features, and their times or None
+    attributes: Callable[[], Mapping[str, Any]] = dict  # `tssl export` keeps the other streams there
 
 
 def _from_dataset(dataset: Any) -> tuple[Any, Any]:
@@ -72,8 +74,14 @@ def _items(source: Path, key: str | None, files: ExitStack) -> tuple[list[_Item]
         def read(name: str) -> tuple[Any, Any]:
             return _from_dataset(file[name])
 
+        def attributes(name: str) -> Any:
+            return file[name].attrs
+
         names = {name: (key and name.rpartition("/")[0]) or name for name in _datasets(file, key)}
-        items = [_Item(video, source, partial(read, name)) for name, video in names.items()]
+        items = [
+            _Item(video, source, partial(read, name), partial(attributes, name))
+            for name, video in names.items()
+        ]
         return items, json.loads(file.attrs.get("tssl", "{}"))
     root, found = (source, sorted(source.rglob("[!.]*"))) if source.is_dir() else (source.parent, [source])
     paths = [path for path in found if path.suffix.lower() in (".npy", *HDF5_SUFFIXES) and path.is_file()]
@@ -114,6 +122,17 @@ def _checked(item: _Item, fps: float) -> tuple[np.ndarray, np.ndarray]:
     if times is not None and np.ptp(seconds) > MAX_GAP_SECONDS * (len(seconds) - 1):
         raise VideoError(item.path, f"its timestamps are over {MAX_GAP_SECONDS} apart; give them in seconds")
     return tokens, seconds - seconds[0]
+
+
+def _other_streams(item: _Item, spec: CacheSpec) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Return the rows and times of the streams that were exported beside a video's tokens."""
+    stored, found = item.attributes(), {}
+    for name, stream in list(spec.streams.items())[:-1]:
+        rows, seconds = np.asarray(stored.get(name, ())), np.asarray(stored.get(f"{name}_timestamps", ()))
+        if not seconds.size or rows.shape != (seconds.size, *stream.shape) or not np.isfinite(rows).all():
+            raise VideoError(item.path, f"its stream {name} is missing or damaged; export it again")
+        found[name] = rows, seconds
+    return found
 
 
 def _spec(exported: dict[str, Any], name: str, views: int, dim: int) -> CacheSpec:
@@ -162,6 +181,7 @@ def import_features(
         result = Extraction(cache := mended(out, progress), skipped=skipped)
         if found := differences(cache.info(), {"imported": True, "weights": spec.encoder.weights}):
             raise TsslError(f"{out} was made with {found}; import into a new folder")
+        known = {name: reader.catalogue for name, reader in stream_readers(cache).items()}
         with CacheWriter(out, cache.spec) as writer:
             for item, tokens, seconds in chain([first], stream):
                 digest = hashlib.sha256(tokens.tobytes() + seconds.tobytes()).hexdigest()[:16]
@@ -169,14 +189,23 @@ def import_features(
                 if tokens.shape[1:] != (cache.views, cache.dim):
                     shapes = f"{tokens.shape[1:]}, not {cache.views, cache.dim}"
                     skip(item, f"a frame is {shapes}; use another cache")
-                elif stored and stored.source.digest == digest:
+                elif all(
+                    item.video in k.videos and k.videos[item.video].source.digest == digest
+                    for k in known.values()
+                ):
                     result.unchanged += 1
-                elif stored and stored.source.path != str(item.path):
+                elif stored and stored.source.digest != digest and stored.source.path != str(item.path):
                     skip(item, f"the cache has this id from {stored.source.path}; rename one of them")
                 else:
-                    revision = cache.catalogue.revisions.get(item.video, -1) + 1
-                    writer.begin(item.video, revision, 0, str(item.path), "", digest)
-                    writer.add(item.video, tokens, seconds, ends=True)
+                    try:
+                        streams = _other_streams(item, cache.spec) | {TOKENS: (tokens, seconds)}
+                    except VideoError as error:
+                        skip(item, error.cause)
+                        continue
+                    for name, (rows, times) in streams.items():
+                        revision = known[name].revisions.get(item.video, -1) + 1
+                        writer.begin(item.video, revision, 0, str(item.path), "", digest, name)
+                        writer.add(item.video, rows, times, True, name)
                     result.extracted.append(item.video)
     result.cache = FeatureCache.open(out)
     return result

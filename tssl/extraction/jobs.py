@@ -1,29 +1,42 @@
 """These functions find the videos that a cache still needs, and estimate how much work they are."""
 
+import math
 import os
 import random
 import re
-from dataclasses import dataclass, replace
-from statistics import mean
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from tssl._core.artefact import fingerprint
 from tssl._core.errors import SettingError, TsslError, VideoError
 from tssl._core.launch import under_torchrun
 from tssl.cache.reader import FeatureCache
-from tssl.cache.records import Record
+from tssl.cache.records import Catalogue, Record, catalogue
 from tssl.cache.spec import ExtractSettings
+from tssl.cache.streams import FLOW, TOKENS
+from tssl.cache.upkeep import stream_readers
 from tssl.video.sources import Source
 
 _HEADERS_READ = 64
 
 
+class Start(NamedTuple):
+    revision: int = 0
+    first: int = 0  # the rows before this one are already stored
+
+
 @dataclass(frozen=True)
 class Job:
     source: Source
-    first: int = 0  # frames before this one are already stored
-    revision: int = 0
-    donor: FeatureCache | None = None  # a cache that already has this video's view 0
-    span: tuple[float, float] = (0.0, float("inf"))  # seconds; a query may take less than all
+    starts: Mapping[str, Start] = field(default_factory=dict)  # of each stream that the video lacks
+    donor: FeatureCache | None = None  # a cache that already has all of this video but its augmented views
+    span: tuple[float, float] = (0.0, math.inf)  # seconds; a query may take less than all
+
+    @property
+    def first_frame(self) -> float:
+        """Return the first frame that must be embedded, or infinity if only flow is lacking."""
+        return min((start.first for name, start in self.starts.items() if name != FLOW), default=math.inf)
 
 
 def _same_content(source: Source, record: Record, moved: list[Record]) -> bool:
@@ -60,31 +73,38 @@ def _check_ids(sources: list[Source], changed: list[Source], cache: FeatureCache
         )
 
 
-def _job(source: Source, cache: FeatureCache | None, moved: list[Record]) -> Job | None:
-    if cache is None:
-        return Job(source)
-    known = cache.catalogue
+def _start(source: Source, known: Catalogue, moved: list[Record]) -> Start | None:
+    """Return where a video must be taken up in one stream, or None if the stream has all of it."""
     stored, begun = known.videos.get(source.id), known.unfinished.get(source.id)
     if stored and _same_content(source, stored.source, moved):
         return None
     if begun and _same_content(source, begun.source, moved):
-        return Job(source, begun.frames, begun.source.revision)
-    return Job(source, 0, known.revisions.get(source.id, -1) + 1)
+        return Start(begun.source.revision, begun.frames)
+    return Start(known.revisions.get(source.id, -1) + 1)
 
 
 def plan_jobs(
-    sources: list[Source], cache: FeatureCache | None, like: FeatureCache | None
-) -> tuple[list[Job], list[Record]]:
-    """Return the jobs that are left to do, and records for the stored videos that have moved."""
+    sources: list[Source], streams: Iterable[str], cache: FeatureCache | None, like: FeatureCache | None
+) -> tuple[list[Job], dict[str, list[Record]]]:
+    """Return the jobs that are left to do, and each stream's records for the videos that have moved."""
 
     def with_donor(job: Job) -> Job:
         stored = like.catalogue.videos.get(job.source.id) if like else None
         return replace(job, donor=like) if stored and _same_content(job.source, stored.source, []) else job
 
-    moved: list[Record] = []
-    jobs = [with_donor(job) for source in sources if (job := _job(source, cache, moved))]
+    known = (
+        {name: reader.catalogue for name, reader in stream_readers(cache).items()}
+        if cache is not None
+        else {}
+    )
+    moved: dict[str, list[Record]] = {name: [] for name in streams}
+    jobs, nothing = [], catalogue([])
+    for source in sources:
+        starts = {name: _start(source, known.get(name, nothing), moved[name]) for name in moved}
+        if lacking := {name: start for name, start in starts.items() if start is not None}:
+            jobs.append(with_donor(Job(source, lacking)))
     if cache is not None:
-        _check_ids(sources, [job.source for job in jobs], cache)
+        _check_ids(sources, [job.source for job in jobs if TOKENS in job.starts], cache)
     return jobs, moved
 
 
@@ -108,20 +128,35 @@ class Shard:
         return self.count == 1 or int(fingerprint(source.id), 16) % self.count == self.index
 
 
-def estimate_crops(jobs: list[Job], settings: ExtractSettings) -> tuple[dict[str, int], list[Source], str]:
-    """Estimate each video's crops from a sample of headers. Also return that sample and the first error."""
-    from tssl.video.reader import estimate_frames
+class Estimate(NamedTuple):
+    """This is what a sample of headers says about some videos."""
+
+    frames: dict[str, int]  # that are kept, by video id
+    seconds: dict[str, float]
+    readable: list[Source]  # the sample
+    problem: str  # the first error
+
+
+def estimate(
+    sources: list[Source], settings: ExtractSettings, span: tuple[float, float] = Job.span
+) -> Estimate:
+    from tssl.extraction.frames import kept_count
+    from tssl.video.isolation import isolated_call
+    from tssl.video.reader import header
 
     frames: dict[str, int] = {}
+    seconds: dict[str, float] = {}
     readable, problem = [], ""
-    for job in random.Random(0).sample(jobs, len(jobs)):
+    for source in random.Random(0).sample(sources, len(sources)):
         try:
-            frames[job.source.id] = estimate_frames(job.source.path, settings.frame_step, settings.fps)
-            readable.append(job.source)
+            count, fps = isolated_call(header, source.path)
+            count = max(0, min(count, span[1] * fps) - span[0] * fps)
+            frames[source.id], seconds[source.id] = kept_count(settings, count, fps), count / fps
+            readable.append(source)
         except VideoError as error:
-            frames[job.source.id], problem = 0, problem or str(error)
+            frames[source.id], seconds[source.id], problem = 0, 0.0, problem or str(error)
         if len(readable) == _HEADERS_READ:
             break
-    usual = round(mean(frames.values()))
-    left = {job.source.id: max(0, frames.get(job.source.id, usual) - job.first) for job in jobs}
-    return {video: settings.views * count for video, count in left.items()}, readable, problem
+    ids, read = [source.id for source in sources], max(1, len(frames))
+    frames = dict.fromkeys(ids, round(sum(frames.values()) / read)) | frames
+    return Estimate(frames, dict.fromkeys(ids, sum(seconds.values()) / read) | seconds, readable, problem)

@@ -1,26 +1,28 @@
-"""Decoder threads feed the engine's workers, and the tokens come out in order.
+"""Decoder threads feed the engine's workers, and the rows of every stream come out in order.
 
     decoders --chunks of frames--> workers (views, encoder) --futures, in a bounded queue--> the caller
 
 The queue's bound is what keeps memory flat, however long a video is.
 """
 
+import math
 import queue
 import threading
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
 from tssl._core.errors import VideoError
 from tssl._core.hardware import core_count
 from tssl.cache.spec import CacheSpec
+from tssl.cache.streams import FLOW, TOKENS
 from tssl.engines.base import Engine, whole_groups
 from tssl.extraction.embedder import embed_frames
-from tssl.extraction.frames import frames_of
+from tssl.extraction.frames import FlowRows, KeptFrame, frames_of
 from tssl.extraction.jobs import Job
 from tssl.video.reader import as_video_error
 
@@ -37,25 +39,38 @@ class Opened:
 
 @dataclass(frozen=True)
 class Chunk:
-    tokens: np.ndarray  # [frame, view, dim]
-    seconds: np.ndarray  # [frame]
+    """These are consecutive rows of the streams that share their times. A video's tokens end last."""
+
+    rows: dict[str, np.ndarray]
+    seconds: np.ndarray
+    first: int  # the number of the first row
     ends: bool
+    crops: int = 0  # that the encoder ran on
+    unchanged: list[int] = field(default_factory=list)  # the rows whose tokens repeat those before
 
 
 type Event = Opened | Chunk | VideoError
-type _Queued = tuple[Job, Future[Chunk] | Opened | Exception] | None  # None: a decoder has finished
+type _Queued = tuple[Job, Future[Chunk] | Chunk | Opened | Exception] | None  # None: a decoder has finished
 
 
 class _Stopped(Exception):
     pass
 
 
-def stream_tokens(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Generator[tuple[Job, Event]]:
+def _fill_unchanged(chunk: Chunk, video: str, latest: dict[str, np.ndarray]) -> None:
+    tokens, before = chunk.rows[TOKENS], latest.pop(video, None)
+    for index in chunk.unchanged:
+        tokens[index] = tokens[index - 1] if index else before
+    if not chunk.ends:
+        latest[video] = tokens[-1]
+
+
+def stream_rows(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Generator[tuple[Job, Event]]:
     """Decode each video once. Videos interleave; each ends with its last chunk or with one error."""
     cores = core_count()
-    # A CPU engine needs most cores itself; a GPU needs them all to decode for it.
-    decoders = min(len(jobs), max(2, cores // 4) if engine.device.type == "cpu" else cores)
-    spare = cores // 4 if engine.device.type == "cpu" else cores
+    # A CPU engine needs most cores itself, unless few frames are encoded; a GPU needs them all to decode.
+    spare = cores // 4 if engine.device.type == "cpu" and not spec.settings.flow else cores
+    decoders = min(len(jobs), max(2, spare))
     codec_threads = min(_MAX_CODEC_THREADS, max(1, spare // max(1, decoders)))
     chunk_frames = whole_groups(max(1, engine.batch_crops // spec.settings.views), spec.encoder.frames)
     waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -70,26 +85,31 @@ def stream_tokens(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Gener
                 return events.put(event, timeout=0.1)
         raise _Stopped
 
-    def embed(job: Job, first: int, pixels: list[np.ndarray], seconds: list[float], ends: bool) -> Chunk:
-        tokens = embed_frames(spec, engine, job, first, pixels)
-        return Chunk(tokens, np.array(seconds), ends)
+    def embed(job: Job, first: int, frames: list[KeptFrame], ends: bool) -> Chunk:
+        rows, crops = embed_frames(spec, engine, job, first, frames)
+        unchanged = [index for index, frame in enumerate(frames) if frame.pixels is None]
+        return Chunk(rows, np.array([frame.seconds for frame in frames]), first, ends, crops, unchanged)
 
     def decode(job: Job, pool: ThreadPoolExecutor) -> None:
-        source, first = job.source, job.first
-        frames = frames_of(spec, source.path, skip=first, threads=codec_threads, span=job.span)
-        with closing(frames):
+        source, first, flow_rows, frames = job.source, job.first_frame, 0, list[KeptFrame]()
+        decoded = frames_of(spec, source.path, skip=first, threads=codec_threads, span=job.span)
+        with closing(decoded):
             with as_video_error(source.path):
                 stamp = source.stamp()
-                chunk = list(islice(frames, 1))
+                opening = [item] if (item := next(decoded, None)) else []
                 emit((job, Opened(stamp, source.digest() if job.span == Job.span else "")))
-            while chunk:
-                # Hold one frame more than a chunk, to know whether this chunk is the last.
-                chunk += islice(frames, chunk_frames)
-                now, chunk = chunk[:chunk_frames], chunk[chunk_frames:]
-                pixels, seconds = [f.pixels for f in now], [f.seconds for f in now]
-                emit((job, pool.submit(embed, job, first, pixels, seconds, not chunk)))
-                first += len(now)
-        if first == job.first:
+            for item in chain(opening, decoded):
+                if isinstance(item, FlowRows):
+                    emit((job, Chunk({FLOW: item.rows}, item.seconds, flow_rows, item.ends)))
+                    flow_rows += len(item.rows)
+                    continue
+                if len(frames) == chunk_frames:  # only now is it known that this chunk is not the last
+                    emit((job, pool.submit(embed, job, int(first), frames, False)))
+                    first, frames = first + chunk_frames, []
+                frames.append(item)
+        if frames:
+            emit((job, pool.submit(embed, job, int(first), frames, True)))
+        elif first < math.inf:
             raise VideoError(source.path, "it changed while it was being read; run the command again")
 
     def decode_all(pool: ThreadPoolExecutor) -> None:
@@ -107,12 +127,17 @@ def stream_tokens(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Gener
         for thread in threads:
             thread.start()
         failed: set[str] = set()
+        latest: dict[str, np.ndarray] = {}  # the last tokens of each unfinished video
         try:
             for _ in threads:
                 for job, item in iter(events.get, None):
                     event = item.result() if isinstance(item, Future) else item
-                    if isinstance(event, Chunk) and not np.isfinite(event.tokens).all():
-                        event = VideoError(job.source.path, "its tokens are not finite; use precision fp32")
+                    if isinstance(event, Chunk) and TOKENS in event.rows:
+                        _fill_unchanged(event, job.source.id, latest)
+                        if not all(np.isfinite(rows).all() for rows in event.rows.values()):
+                            event = VideoError(
+                                job.source.path, "its tokens are not finite; use precision fp32"
+                            )
                     if isinstance(event, Exception) and not isinstance(event, VideoError):
                         raise event
                     if job.source.id not in failed:

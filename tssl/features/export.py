@@ -4,7 +4,7 @@ from __future__ import annotations  # signatures name `Head`, which is too slow 
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -36,6 +36,12 @@ def _write_hdf5(
         for video, array in arrays:
             dataset = stored.create_dataset(_text(video), data=array)
             dataset.attrs["timestamps"] = cache.timestamps(video)
+            for name in list(cache.spec.streams)[:-1] if about["feature"] == "tokens" else ():
+                reader = cache.reader(name)  # as attributes, so that the file's datasets are still its videos
+                dataset.attrs[name], dataset.attrs[f"{name}_timestamps"] = (
+                    reader.rows(video),
+                    reader.timestamps(video),
+                )
 
 
 def _write_parquet(file: BinaryIO, videos: list[str], vectors: np.ndarray, about: dict[str, Any]) -> None:
@@ -80,7 +86,7 @@ def export(
         mixes = feature_mixes(head := load_head(head, device), cache)
         check_choice("feature", feature, ("tokens", *mixes))
         components = cache_components(cache, videos, head, progress)
-        vectors = fuse(components, mixes[feature])
+        vectors = fuse(components, replace(mixes[feature], fitted=head.fitted if head else {}))
         rows = zip(videos, vectors, strict=True)
     out.parent.mkdir(parents=True, exist_ok=True)
     with new_file(out) as path, path.open("w+b") as file:

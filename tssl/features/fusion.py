@@ -1,13 +1,13 @@
 """Fusion joins a video's components into the feature that is searched and scored."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tssl.cache.reader import FeatureCache
-from tssl.features.readout import Components
+from tssl.features.spans import Components, unit
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
@@ -23,15 +23,26 @@ class Mix:
 
     weights: Mapping[str, float]
     adapts: bool = False  # every component but static is scaled by `motion_scale`
+    fitted: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)  # a head's, if it has any
 
 
-def feature_mixes(head: Head | None, cache: FeatureCache) -> dict[str, Mix]:
+def feature_mixes(head: Head | None, cache: FeatureCache | None) -> dict[str, Mix]:
+    """Return the features that can be asked for. Without a head, the cache's streams decide what is fused."""
     mixes = {"static": Mix({"static": 1.0}), "drift": Mix({"static": 1.0, "drift": 1.0})}
-    if head is None:  # a video model's mean token has the motion in it, and a video of one clip has no drift
-        return mixes | {"fused": mixes["static" if cache.spec.encoder.frames > 1 else "drift"]}
-    shares, settings = head.component_shares(), head.settings
-    fused = {"static": 1.0} | {name: share * settings.temporal_weight for name, share in shares.items()}
-    return mixes | {"temporal": Mix(shares), "fused": Mix(fused, settings.adapt_weight)}
+    if head is not None:
+        shares, settings = head.component_shares(), head.settings
+        fused = {"static": 1.0} | {name: share * settings.temporal_weight for name, share in shares.items()}
+        return mixes | {
+            "temporal": Mix(shares, False, head.fitted),
+            "fused": Mix(fused, settings.adapt_weight, head.fitted),
+        }
+    if cache is not None and cache.spec.settings.flow:
+        moving = {"moving": 1.0} if cache.spec.settings.moving else {}
+        return mixes | {"fused": Mix({"static": 1.0, "flow": 0.5} | moving)}
+    # A video model's mean token has the motion in it, and a video of one clip has no drift.
+    return mixes | {
+        "fused": mixes["static" if cache is not None and cache.spec.encoder.frames > 1 else "drift"]
+    }
 
 
 def motion_scale(components: Components) -> float:
@@ -43,8 +54,14 @@ def motion_scale(components: Components) -> float:
     return float(np.clip((within / between) ** 0.5 - MOTION_FLOOR, 0, MAX_MOTION_SCALE)) if between else 1.0
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+def statistics_of(component: np.ndarray) -> np.ndarray:
+    """Return the [2, width] mean and standard deviation by which a component is standardised."""
+    mean, std = component.mean(0), component.std(0)
+    # If the videos are few or all alike, the component is left as it is.
+    if len(component) < MIN_VIDEOS_TO_STANDARDISE or std.max() <= 1e-5 * np.abs(mean).max():
+        mean, std = np.zeros_like(mean), np.ones_like(std)
+    # The floor keeps a channel that barely varies in this collection from dominating a later query.
+    return np.stack([mean, np.maximum(std, 0.1 * std.mean())])
 
 
 @dataclass(frozen=True)
@@ -56,31 +73,29 @@ class Fusion:
 
     @classmethod
     def fit(cls, components: Components, mix: Mix) -> Fusion:
-        scale = motion_scale(components) if mix.adapts else 1.0
+        """Take the scaling from the head that the mix comes from, or else fit it to these components."""
+        scale = 1.0
+        if mix.adapts:
+            scale = float(mix.fitted["motion scale"][0]) if mix.fitted else motion_scale(components)
         weights = {name: w if name == "static" else w * scale for name, w in mix.weights.items()}
-        statistics = {}
-        for name in weights:
-            component = components[name]
-            mean, std = component.mean(0), component.std(0)
-            # If the videos are few or all alike, the component is left as it is.
-            if len(component) < MIN_VIDEOS_TO_STANDARDISE or std.max() <= 1e-5 * np.abs(mean).max():
-                mean, std = np.zeros_like(mean), np.ones_like(std)
-            # The floor keeps a channel that barely varies in this collection from dominating a later query.
-            statistics[name] = np.stack([mean, np.maximum(std, 0.1 * std.mean())])
+        statistics = {
+            name: mix.fitted[f"{name} statistics"] if mix.fitted else statistics_of(components[name])
+            for name in weights
+        }
         return cls(weights, statistics)
 
     def weighted(self, components: Components) -> np.ndarray:
         """Join the standardised components, each scaled so that its squared length is its weight."""
         joined = [
-            weight**0.5 * _unit((components[name] - self.statistics[name][0]) / self.statistics[name][1])
+            weight**0.5 * unit((components[name] - self.statistics[name][0]) / self.statistics[name][1])
             for name, weight in self.weights.items()
         ]
         return np.hstack(joined, dtype=np.float32)
 
     def __call__(self, components: Components) -> np.ndarray:
-        return _unit(self.weighted(components))
+        return unit(self.weighted(components))
 
 
 def fuse(components: Components, mix: Mix, gallery: np.ndarray | slice = slice(None)) -> np.ndarray:
-    """Return every row's feature, standardised by the statistics of the `gallery` rows alone."""
+    """Return every row's feature, standardised by its head or else by the `gallery` rows alone."""
     return Fusion.fit({name: rows[gallery] for name, rows in components.items()}, mix)(components)

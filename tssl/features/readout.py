@@ -1,26 +1,26 @@
-"""The read-out turns a video's frame tokens into the components of its feature. Only a head needs PyTorch."""
+"""The read-out turns a video's streams into the components of its feature. Only a head needs PyTorch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import batched
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tssl._core.artefact import PathLike
-from tssl._core.progress import SILENT, Phase, Progress
+from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
+from tssl.cache.streams import FLOW, MOVING, TOKENS, Track, Tracks
+from tssl.features.spans import WHOLE_VIDEO, Components, joined, row_ranges, span_means, unit
 from tssl.temporal.samplers import CLIP_FRAMES, spread_clips
-from tssl.temporal.settings import TemporalSettings
 from tssl.video.clock import on_clock
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
 
 READOUT_CLIPS = 10
-_VIDEOS_AT_ONCE = 64
-
-# Each component is [video, its own width], except "motion": the [video] variance of the tokens over time.
-type Components = dict[str, np.ndarray]
+_WINDOW_CLIPS = 2
+_SPANS_AT_ONCE, _CLIPS_AT_ONCE = 256, 2048
 
 
 def load_head(head: PathLike | Head | None, device: str) -> Head | None:
@@ -47,57 +47,127 @@ def readout_frames(
     return starts + spread_clips(np.full(clips, span), through, frames)
 
 
-def component_frames(component: str, length: int, settings: TemporalSettings, count: int) -> np.ndarray:
+def component_frames(component: str, length: int, head: Head, count: int) -> np.ndarray:
     """Return a component's clips. The change layer reads three times as many, short to keep quick motion."""
-    if component == "change":
-        return readout_frames(length, settings.span or CLIP_FRAMES, 3 * count)
-    return readout_frames(length, settings.window or CLIP_FRAMES, count)
+    span = (head.settings.span if component == "change" else head.settings.window) or CLIP_FRAMES
+    count *= 3 if component == "change" else 1
+    # A head that was stored without a read-out must answer as it did, from a fixed number of clips.
+    return readout_frames(length, span, max(count, -(-length // span)) if head.fitted else count)
+
+
+def _clip_means(
+    head: Head, component: str, videos: list[tuple[np.ndarray, np.ndarray]], count: int
+) -> np.ndarray:
+    """Return a token head's component for videos, given as tokens and times, as a mean over their clips."""
+
+    def clips() -> Iterator[tuple[int, np.ndarray]]:
+        for index, (tokens, seconds) in enumerate(videos):
+            ticks, _ = on_clock(seconds, head.settings.rate)
+            frames = ticks[component_frames(component, len(ticks), head, count)]
+            if head.settings.shuffle_frames:
+                frames = np.random.default_rng([head.settings.seed, len(ticks)]).permuted(frames, axis=1)
+            yield from ((index, tokens[clip]) for clip in frames)
+
+    sums: dict[int, np.ndarray] = {}
+    counts = np.zeros((len(videos), 1), np.float32)
+    for group in batched(clips(), _CLIPS_AT_ONCE, strict=False):
+        owners, starts, sizes = np.unique(
+            [owner for owner, _ in group], return_index=True, return_counts=True
+        )
+        embedded = head.embed_clips(component, np.stack([clip for _, clip in group]))
+        for owner, total in zip(owners.tolist(), np.add.reduceat(embedded, starts), strict=True):
+            sums[owner] = sums.get(owner, 0) + total
+        counts[owners, 0] += sizes
+    return np.stack(list(sums.values())) / counts
 
 
 def token_components(
-    videos: Iterable[tuple[np.ndarray, np.ndarray]], head: Head | None, count: int = READOUT_CLIPS
+    videos: list[tuple[np.ndarray, np.ndarray]], head: Head | None, count: int
 ) -> Components:
-    """Return the components of videos, given as tokens and times. A head's are means over `count` clips."""
-    static: list[np.ndarray] = []
-    drifts, motions = [], []
-    clips: dict[str, list[np.ndarray]] = {name: [] for name in head.component_shares()} if head else {}
-    for stored, seconds in videos:
-        tokens = stored.astype(np.float32, copy=False)
-        if head is not None:
-            ticks, _ = on_clock(seconds, head.settings.rate)
-            for component, found in clips.items():
-                frames = ticks[component_frames(component, len(ticks), head.settings, count)]
-                if head.settings.shuffle_frames:
-                    frames = np.random.default_rng([head.settings.seed, len(static)]).permuted(frames, axis=1)
-                found.append(tokens[frames])
-        static.append(tokens.mean(0))
-        drifts.append(drift(tokens))
-        motions.append(tokens.var(0).sum())
-    components = {"static": np.stack(static), "drift": np.stack(drifts), "motion": np.array(motions)}
-    if head is not None:
-        for component, found in clips.items():
-            embedded = head.embed_clips(component, np.concatenate(found))
-            components[component] = embedded.reshape(len(found), len(found[0]), -1).mean(1)
+    """Return the components that come from tokens, for videos that are given as tokens and times."""
+    plain = [tokens.astype(np.float32, copy=False) for tokens, _ in videos]
+    components = {
+        "static": np.stack([tokens.mean(0) for tokens in plain]),
+        "drift": np.stack(list(map(drift, plain))),
+        "motion": np.array([tokens.var(0).sum() for tokens in plain]),
+    }
+    if head is not None and not head.settings.motion:
+        components |= {name: _clip_means(head, name, videos, count) for name in head.component_shares()}
     return components
 
 
-def plain_view(cache: FeatureCache, video_id: str) -> tuple[np.ndarray, np.ndarray]:
-    return cache.tokens(video_id)[:, 0], cache.timestamps(video_id)
+@dataclass(frozen=True)
+class _CoarseHistograms:
+    """These rows are the root of a flow's speed to the right, left, below and above, on a 4 x 4 grid."""
+
+    flow: Track
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        stored = self.flow.rows[rows]
+        signed = np.concatenate([stored, -stored], axis=1).clip(0)
+        return signed.reshape(len(stored), 4, 4, 7, 4, 7).sum((3, 5)).reshape(len(stored), 64)
 
 
-def joined(parts: list[Components]) -> Components:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def _unfitted_components(tracks: Tracks, spans: np.ndarray) -> Components:
+    """Return what the flow and the moving patches give without a head."""
+    found = {}
+    if FLOW in tracks:
+        found["flow"] = unit(
+            np.sqrt(span_means(Track(_CoarseHistograms(tracks[FLOW]), tracks[FLOW].seconds), spans))
+        )
+    if MOVING in tracks:
+        pools = span_means(tracks[MOVING], spans).sum(1)
+        found["moving"] = pools[:, :-1] / np.maximum(pools[:, -1:], 1e-12)
+    return found
+
+
+def span_components(videos: Iterable[tuple[Tracks, np.ndarray]], head: Head | None) -> Components:
+    """Return the components of each video's [span, 2] spans, from view 0."""
+    parts: list[Components] = []
+    waiting: list[tuple[np.ndarray, np.ndarray]] = []
+    streams: list[Components] = []
+
+    def flush() -> None:
+        part = token_components(waiting, head, READOUT_CLIPS if whole else _WINDOW_CLIPS)
+        if head is not None and head.settings.motion:
+            parts.append(
+                part | motion.finished(head, part["static"], motion.reduced(head.fitted, joined(streams)))
+            )
+        else:
+            parts.append(part | (joined(streams) if streams else {}))
+        waiting.clear()
+        streams.clear()
+
+    if head is not None:
+        from tssl.features import motion
+    for tracks, all_spans in videos:
+        whole, seconds = np.isinf(all_spans[0, 1]), tracks[TOKENS].seconds
+        for spans in np.split(all_spans, range(_SPANS_AT_ONCE, len(all_spans), _SPANS_AT_ONCE)):
+            first = (ranges := row_ranges(seconds, spans)).min()
+            tokens = tracks[TOKENS].rows[first : ranges.max()][:, 0]
+            waiting += [(tokens[a - first : b - first], seconds[a:b]) for a, b in ranges.tolist()]
+            if head is None:
+                streams.append(_unfitted_components(tracks, spans))
+            elif head.settings.motion:
+                streams.append(motion.wide_components(head, tracks, spans))
+            if len(waiting) >= _SPANS_AT_ONCE or sum(len(times) for _, times in waiting) > 2**15:
+                flush()
+    if waiting:
+        flush()
+    return joined(parts)
+
+
+def tracks_for(cache: FeatureCache, video_id: str, head: Head | None) -> Tracks:
+    """Return the tracks of a video that the read-out needs."""
+    names = cache.spec.streams if head is None else head.manifest.get("streams", [TOKENS])
+    return {name: cache.reader(name).track(video_id) for name in names}
 
 
 def cache_components(
     cache: FeatureCache, video_ids: list[str], head: Head | None, progress: Progress = SILENT
 ) -> Components:
-    """Return the components of cached videos, read from view 0."""
+    """Return the components of whole cached videos."""
     if head is not None:
         head.check_fits(cache.spec, cache.path)
-    parts = []
-    with Phase(progress, "Reading out", "videos", len(video_ids)) as phase:
-        for group in batched(video_ids, _VIDEOS_AT_ONCE, strict=False):
-            parts.append(token_components((plain_view(cache, video) for video in group), head))
-            phase.advance(len(group))
-    return joined(parts)
+    videos = tracked(video_ids, "Reading out", "videos", progress)
+    return span_components(((tracks_for(cache, video, head), WHOLE_VIDEO) for video in videos), head)

@@ -28,14 +28,14 @@ from tssl._core.hardware import pick_device
 from tssl._core.progress import SILENT, Phase, Progress
 from tssl._core.settings import Range, Settings
 from tssl.encoders.image import load_encoder
-from tssl.encoders.info import DEFAULT_ENCODER
+from tssl.encoders.info import DINO
 from tssl.encoders.patches import PatchEncoder, patch_size
 from tssl.engines.base import Engine
 from tssl.engines.choice import MIN_CROPS_TO_CONVERT, float_engine, half_precision
 from tssl.propagation.nearest import Propagator
 from tssl.video import render
-from tssl.video.isolation import isolated
-from tssl.video.reader import estimate_frames, nominal_fps, read_frames
+from tssl.video.isolation import isolated, isolated_call
+from tssl.video.reader import header, nominal_fps, read_frames
 from tssl.video.sources import Source
 from tssl.video.writer import video_writer
 
@@ -48,7 +48,7 @@ type Follow = Callable[[LabelledVideo, Tracker, Path, ShowFrame], dict[str, Any]
 @dataclass(frozen=True)
 class PropagationSettings(Settings):
     size: Annotated[int, Range(32, 2160)]  # of the short side for masks, and of both for pose
-    encoder: str = DEFAULT_ENCODER
+    encoder: str = DINO
     layer: int | None = None
     radius: Annotated[int, Range(1, 1000)] | None = None  # in patches; None: 12, or more above a size of 480
     refine: bool = False  # masks: a soft first mask, and edges that follow the frame's
@@ -156,7 +156,7 @@ def run_jobs(
 
     def work(job: LabelledVideo) -> dict[str, Any]:
         remaining = len(jobs) - len(results) - len(skipped)
-        phase.total = phase.done + estimate_frames(job.video, 1, None) * remaining
+        phase.total = phase.done + max(1, round(isolated_call(header, job.video)[0])) * remaining
         stamps = [Source("", path).stamp() for path in (job.video, *job.annotations)]
         key = fingerprint([asdict(settings), tracker.encoder.info.weights, stamps])
         folder, overlay_path, record = _outputs(job, out)

@@ -34,13 +34,15 @@ from tssl._core.settings import given
 from tssl.cache import arrays
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
+from tssl.cache.streams import Tracks
 from tssl.encoders.files import local_files
 from tssl.features.fusion import MIN_VIDEOS_TO_STANDARDISE, feature_mixes
-from tssl.features.readout import Components, joined, load_head, plain_view
+from tssl.features.readout import load_head, span_components, tracks_for
+from tssl.features.spans import Components, joined
 from tssl.search import store
 from tssl.search.index import ENCODER, HEAD, SOURCES, VideoIndex
-from tssl.search.subindex import SubIndex, row_components
-from tssl.search.windows import window_counts, windows_of
+from tssl.search.subindex import SubIndex
+from tssl.search.windows import window_counts, window_spans
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
@@ -52,7 +54,7 @@ _OWN_FOLDER = re.compile(r"(videos|moments|model)-[0-9a-f]{16}")
 
 
 def _head_key(head: Head | None) -> Any:
-    return head and [head.manifest["weights"], asdict(head.settings)]
+    return head and [head.manifest["weights"], head.manifest["settings"]]
 
 
 @dataclass
@@ -77,6 +79,8 @@ class SubIndexBuilder:
     def serves(self, subindex: SubIndex) -> bool:
         """Return whether a subindex can be updated. It is refitted once its rows have doubled or halved."""
         fitted = subindex.fitted
+        if self.exact and self.head is not None and self.head.fitted:  # nothing in it depends on the rows
+            return subindex.key == self.key
         similar = fitted / 2 < self.rows < 2 * fitted and fitted >= MIN_VIDEOS_TO_STANDARDISE
         return subindex.key == self.key and (similar or (self.rows == fitted and self.current(subindex)))
 
@@ -90,9 +94,12 @@ class SubIndexBuilder:
         return len(subindex.videos) == len(self.cache) and bool(self._kept(subindex).all())
 
     def _components(self, videos: list[str]) -> Iterator[tuple[list[str], Components]]:
-        def rows(group: list[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        def rows(group: list[str]) -> Iterator[tuple[Tracks, np.ndarray]]:
             for video, count in zip(group, self.counts[self.cache.positions(group)], strict=True):
-                yield from windows_of(*plain_view(self.cache, video), self.window_seconds, np.arange(count))
+                yield (
+                    tracks_for(self.cache, video, self.head),
+                    window_spans(0, self.window_seconds, np.arange(count)),
+                )
 
         ends = np.cumsum(self.counts[self.cache.positions(videos)]) // (_VIDEOS_AT_ONCE * 16)
         cuts = np.union1d(np.flatnonzero(np.diff(ends)) + 1, range(0, len(videos), _VIDEOS_AT_ONCE)).tolist()
@@ -100,7 +107,7 @@ class SubIndexBuilder:
         with Phase(self.progress, label, "videos", len(videos)) as phase:
             for start, stop in pairwise([*map(int, cuts), len(videos)]):
                 group = videos[start:stop]
-                yield group, row_components(rows(group), self.head, self.window_seconds)
+                yield group, span_components(rows(group), self.head)
                 phase.advance(len(group))
 
     def _add(self, subindex: SubIndex, videos: list[str], components: Components) -> None:

@@ -13,8 +13,8 @@ from tssl._core.artefact import PathLike
 from tssl._core.errors import check_range
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
+from tssl.cache.streams import FLOW
 from tssl.datasets.table import match_rows
-from tssl.features.readout import plain_view
 from tssl.search.build import SubIndexBuilder
 from tssl.search.subindex import SubIndex
 from tssl.search.windows import HOPS, window_counts
@@ -38,6 +38,14 @@ class Duplicate:
     score: float  # the cosine of their changes
     offset: float  # the second of `other` at which `video` starts
     leak: str = ""  # such as "test/train", where a table has the two in different splits
+
+
+def _changing(cache: FeatureCache, video_id: str) -> Video:
+    """Return the rows whose changes are compared: the tokens of view 0, or the flow if those are sparse."""
+    if not cache.spec.settings.timed_by_flow:
+        return cache.tokens(video_id)[:, 0], cache.timestamps(video_id)
+    flow = cache.reader(FLOW)
+    return flow.rows(video_id).reshape(-1, flow.stream.row_bytes), flow.timestamps(video_id)
 
 
 def _at(video: Video, times: np.ndarray) -> np.ndarray:
@@ -160,7 +168,7 @@ def find_duplicates(
             if (durations[other], long) < (durations[index], short):
                 short, long, here, there = long, short, there, here
             if (short, long) not in pairs:
-                tokens = plain_view(cache, short), plain_view(cache, long)
+                tokens = _changing(cache, short), _changing(cache, long)
                 score, offset = compare(*tokens, here, there, similarity)
                 if score >= threshold:
                     pairs[short, long] = score, offset

@@ -18,10 +18,11 @@ from tssl._core.artefact import PathLike, read_json, read_manifest
 from tssl._core.errors import SettingError, TsslError, check_range
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.spec import CacheSpec
-from tssl.features.readout import load_head
+from tssl.cache.streams import FLOW, TOKENS, covered_seconds
+from tssl.features.readout import load_head, span_components
 from tssl.search.moments import Hit, QueryVectors, find_moments, query_windows
-from tssl.search.subindex import SubIndex, row_components
-from tssl.search.windows import HOPS, window_counts, windows_of
+from tssl.search.subindex import SubIndex
+from tssl.search.windows import HOPS, window_counts, window_spans
 from tssl.video.sources import is_image
 
 if TYPE_CHECKING:
@@ -129,14 +130,14 @@ class VideoIndex:
         from tssl.extraction.query import QueryEmbedder
 
         spec = CacheSpec.from_json(self._manifest)
-        settings, name = replace(spec.settings, views=1, decoder="pyav", perturbation=None), spec.encoder.name
+        name = spec.encoder.name
         if not self._model.exists():
             raise TsslError(
                 f"{self.path} has been built again meanwhile; open it, or start the server, again"
             )
         if (copy := self._model / ENCODER).exists():
             name = str(copy if (copy / "config.json").exists() else copy / os.path.basename(name))
-        spec = replace(spec, settings=settings, encoder=replace(spec.encoder, name=name))
+        spec = replace(spec, encoder=replace(spec.encoder, name=name))
         if self._head is None and (self._model / HEAD).exists():
             self._head = load_head(self._model / HEAD, self._device)
         return QueryEmbedder(spec, self._model, self._device, self._progress)
@@ -144,10 +145,12 @@ class VideoIndex:
     def _of_file(self, query: Query, subindex: SubIndex) -> QueryVectors:
         window = subindex.window
         with self._lock:
-            tokens, seconds = self._embedder.tokens(Path(query.source), query.span)
-            length = float(np.ptp(seconds)) * len(seconds) / max(1, len(seconds) - 1)
+            tracks = self._embedder.tracks(Path(query.source), query.span)
+            start, by_flow = tracks[TOKENS].seconds[0], self._embedder.spec.settings.timed_by_flow
+            seconds = tracks[FLOW if by_flow else TOKENS].seconds
+            length = float(covered_seconds(max(0, seconds[-1] - start), len(seconds), by_flow))
             offsets = query_windows(int(window_counts(np.array(length), window)))
-            components = row_components(windows_of(tokens, seconds, window, offsets), self._head, window)
+            components = span_components([(tracks, window_spans(start, window, offsets))], self._head)
         return QueryVectors(subindex.fusion.weighted(components), offsets, length)
 
     def _of_id(self, video: str, query: Query, subindex: SubIndex) -> QueryVectors:

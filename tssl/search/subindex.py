@@ -1,11 +1,8 @@
 """A subindex is one searchable set of vectors, with a row for each video or for each window of a video."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from itertools import batched
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import faiss
 import numpy as np
@@ -14,23 +11,13 @@ import safetensors.numpy
 from tssl._core.artefact import file_crc, read_json, write_json
 from tssl._core.errors import TsslError
 from tssl.features.fusion import Fusion, Mix
-from tssl.features.readout import READOUT_CLIPS, Components, joined, token_components
+from tssl.features.spans import Components
 from tssl.search.store import VectorStore
 from tssl.search.windows import window_counts
 
-if TYPE_CHECKING:
-    from tssl.temporal.head import Head
-
 _TABLE, _VECTORS, _STATISTICS = "layer.json", "vectors.faiss", "statistics.safetensors"
-_WINDOW_CLIPS, _ROWS_AT_ONCE, _TUNING_QUERIES = 2, 256, 200
+_TUNING_QUERIES = 200
 _CHECKED_BYTES = 2**28  # a larger file is checked by `tssl index`, and not at every query
-
-
-def row_components(
-    rows: Iterable[tuple[np.ndarray, np.ndarray]], head: Head | None, window_seconds: float
-) -> Components:
-    size, clips = (_ROWS_AT_ONCE, _WINDOW_CLIPS) if window_seconds else (_ROWS_AT_ONCE // 4, READOUT_CLIPS)
-    return joined([token_components(group, head, clips) for group in batched(rows, size, strict=False)])
 
 
 @dataclass(kw_only=True)
@@ -62,9 +49,13 @@ class SubIndex(Contents):
         """Return an empty subindex. Appearance and motion both get weight, so a query can ask for either."""
         fused = Fusion.fit(sample, mixes["fused"]).weights
         motion = 1 - fused["static"] / sum(fused.values())
-        stored, shares = min(0.8, max(0.2, motion)), mixes.get("temporal", Mix({"drift": 1.0})).weights
-        weights = {"static": 1 - stored} | {name: stored * share for name, share in shares.items()}
-        fusion = Fusion.fit(sample, Mix(weights))
+        stored = min(0.8, max(0.2, motion))
+        shares = mixes.get("temporal", mixes["fused"]).weights
+        shares = {name: share for name, share in shares.items() if name != "static"} or {"drift": 1.0}
+        weights = {"static": 1 - stored} | {
+            name: stored * s / sum(shares.values()) for name, s in shares.items()
+        }
+        fusion = Fusion.fit(sample, Mix(weights, False, mixes["fused"].fitted))
         vectors = fusion.weighted(sample)
         store = VectorStore.over(vectors[:0]) if exact else VectorStore.trained(vectors, rows)
         return cls(fusion, store, key=key, window=window, weights=weights, motion=motion, fitted=rows)

@@ -1,7 +1,5 @@
 """A video is cut into overlapping windows. Window n starts n hops in, so no table of them is stored."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 HOPS = 4  # in one window
@@ -16,11 +14,7 @@ def window_counts(durations: np.ndarray, window_seconds: float) -> np.ndarray:
     return np.ceil(hops).astype(np.int64) + 1
 
 
-def windows_of(
-    tokens: np.ndarray, seconds: np.ndarray, window_seconds: float, numbers: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the tokens and times of these windows. A window without a frame takes the last one before it."""
-    starts = seconds[0] + numbers * window_seconds / HOPS - _SLACK
-    for first, stop in np.searchsorted(seconds, [starts, starts + (window_seconds or np.inf)]).T.tolist():
-        frames = slice(min(first, stop - 1), stop)
-        yield tokens[frames], seconds[frames]
+def window_spans(start: float, window_seconds: float, numbers: np.ndarray) -> np.ndarray:
+    """Return the [window, 2] seconds of these windows of a video that begins at `start`."""
+    starts = start + numbers * window_seconds / HOPS - _SLACK
+    return np.column_stack([starts, starts + (window_seconds or np.inf)])

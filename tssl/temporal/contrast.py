@@ -1,4 +1,4 @@
-"""The contrastive term of stage two draws together two views of the same stretch of a video."""
+"""The contrastive term draws together two views of a stretch of video, or its motion and its look."""
 
 import numpy as np
 import torch

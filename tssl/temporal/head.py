@@ -1,18 +1,21 @@
-"""A trained head is stored as `head.json` and `head.safetensors`."""
+"""A trained head is stored as `head.json`, `head.safetensors`, and what its read-out has fitted."""
 
+import hashlib
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 
 from tssl._core.artefact import (
     PathLike,
     differences,
+    discard,
     file_digest,
     finished_manifest,
     write_file,
@@ -21,9 +24,10 @@ from tssl._core.artefact import (
 from tssl._core.errors import TsslError
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec
+from tssl.cache.streams import MOVING, TOKENS
 from tssl.temporal.custom import CustomCode, ModelFactory
 from tssl.temporal.model import TemporalModel
-from tssl.temporal.settings import TemporalSettings
+from tssl.temporal.settings import MOTION_SHARES, TemporalSettings
 from tssl.temporal.tasks.base import PretextTask
 
 WEIGHTS = "head.safetensors"
@@ -42,12 +46,29 @@ def read_weights(path: Path, digest: str) -> dict[str, torch.Tensor]:
     return safetensors.torch.load_file(path)
 
 
+def _readout_path(folder: Path, digest: str) -> Path:
+    return folder / f"readout-{digest}.safetensors"
+
+
+def write_readout(folder: Path, fitted: dict[str, np.ndarray]) -> str:
+    """Store what the read-out has fitted, under a name of its own, and return the file's digest."""
+    data = safetensors.numpy.save({name: np.ascontiguousarray(value) for name, value in fitted.items()})
+    write_file(_readout_path(folder, digest := hashlib.sha256(data).hexdigest()[:16]), data)
+    return digest
+
+
+def discard_other_readouts(folder: Path, digest: str) -> None:
+    discard(*set(folder.glob("readout-*.safetensors")) - {_readout_path(folder, digest)})
+
+
 def head_fields(settings: TemporalSettings, spec: CacheSpec, digests: Iterable[str]) -> dict[str, Any]:
     """Return the manifest's fields for a head that trains on `spec`'s tokens of the videos in `digests`."""
     return {
         "settings": asdict(settings),
         "encoder": spec.encoder.name,
         "tokens": spec.token_space(),
+        "streams": spec.settings.stream_names if settings.motion else [TOKENS],
+        "spec": asdict(replace(spec, trained_on=())),
         "trained_on": sorted(set(digests)),
         "encoder_trained_on": spec.trained_on,
     }
@@ -59,6 +80,12 @@ class Head:
     model: TemporalModel
     settings: TemporalSettings  # with nothing left to derive
     manifest: dict[str, Any]
+    # This is empty in a head of format 1 or of joint training, whose scaling is fitted to each collection.
+    fitted: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    remembered: dict[Any, Any] = field(default_factory=dict, repr=False)  # the read-out's latest results
+    embedders: dict[str, Any] = field(
+        default_factory=dict, repr=False
+    )  # `tssl.embed` keeps one for each device
 
     @classmethod
     def load(
@@ -92,7 +119,11 @@ class Head:
             network.load_state_dict(weights)
         except RuntimeError:
             raise TsslError(f"{path} does not fit this code; pass what it was trained with") from None
-        return cls(path, network.to(device).eval(), settings, manifest)
+        digest = manifest.get("readout")
+        fitted = read_weights(_readout_path(path, digest), digest) if digest else {}
+        return cls(
+            path, network.to(device).eval(), settings, manifest, {k: v.numpy() for k, v in fitted.items()}
+        )
 
     @property
     def pretext(self) -> dict[str, Any]:
@@ -103,6 +134,8 @@ class Head:
         """Copy the weights and the manifest into a new folder, from which this head loads again."""
         folder.mkdir()
         shutil.copyfile(self.path / WEIGHTS, folder / WEIGHTS)
+        if digest := self.manifest.get("readout"):
+            shutil.copyfile(_readout_path(self.path, digest), _readout_path(folder, digest))
         write_manifest(folder, "head", **self.manifest)
 
     def check_fits(self, spec: CacheSpec, name: object) -> None:
@@ -111,6 +144,13 @@ class Head:
                 f"{self.path} does not fit {name}: it is for tokens of {self.manifest['encoder']} "
                 f"with {found}; use the head's settings (`extract` has --like), or train another head"
             )
+        if lacking := set(self.manifest.get("streams", ())) - spec.streams.keys():
+            how = (
+                "extract with --like the head's cache"
+                if MOVING in lacking
+                else "add it with `extract --flow`"
+            )
+            raise TsslError(f"{self.path} reads the stream {min(lacking)}, which {name} lacks; {how}")
 
     def has_seen(self, cache: FeatureCache, video_ids: list[str]) -> np.ndarray:
         """Return a mask of the videos that the head trained on. They are recognised by their content."""
@@ -125,6 +165,12 @@ class Head:
     def component_shares(self) -> dict[str, float]:
         """Return each component's share of the temporal feature, leaving out one that no loss trained."""
         settings, own_loss = self.settings, self.manifest["loss"] or self.manifest.get("tasks")
+        if settings.motion:
+            shares = {name.removesuffix("_share"): getattr(settings, name) for name in MOTION_SHARES}
+            shares = {
+                name: share for name, share in shares.items() if share and f"{name} axes" in self.fitted
+            }
+            return {name: share / sum(shares.values()) for name, share in shares.items()} or {"order": 1.0}
         if not settings.change_width or not settings.contrast:
             return {"order": 1.0}
         if not (own_loss or any(task.weight for task in self.model.tasks)):

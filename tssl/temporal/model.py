@@ -1,4 +1,4 @@
-"""The head is the paper's temporal transformer E, beside a layer that describes change."""
+"""The head is the paper's temporal transformer E. On tokens, a change layer stands beside it."""
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from tssl._core.errors import SettingError
 from tssl.temporal.custom import NO_CODE, CustomCode
 from tssl.temporal.samplers import CLIP_FRAMES
 from tssl.temporal.settings import TemporalSettings
+from tssl.temporal.tubes import TUBE_WIDTH
 
 
 class ChannelDropout(nn.Module):
@@ -86,6 +87,7 @@ class TemporalModel(nn.Module):
     def __init__(self, dim: int, settings: TemporalSettings, code: CustomCode = NO_CODE) -> None:
         super().__init__()
         self.settings, self.code, self.tasks = settings, code, code.all_tasks(settings)
+        projected, dim = (dim, TUBE_WIDTH) if settings.motion else (128, dim)
         self.register_buffer("whitening", torch.eye(dim) if settings.whiten else None)
         # This layer is made first, so that its initial weights do not depend on the transformer's size.
         self.change = ChangeLayer(dim, settings) if settings.change_width else None
@@ -104,7 +106,7 @@ class TemporalModel(nn.Module):
             owner.add_module(name, self.output_layers[task.name])
         if settings.contrast and self.change is None:
             pooled = 2 * width
-            self.project = nn.Sequential(nn.Linear(pooled, pooled), nn.ReLU(), nn.Linear(pooled, 128))
+            self.project = nn.Sequential(nn.Linear(pooled, pooled), nn.ReLU(), nn.Linear(pooled, projected))
         self.train()
 
     def prepare(self, tokens: Tensor) -> Tensor:
@@ -121,7 +123,7 @@ class TemporalModel(nn.Module):
         return ranks.shared(part, self.dropout(prepared)) if self.training else part(prepared)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Map the [clip, 8, dim] frame tokens f to the [clip, 8, width] outputs e."""
+        """Map the [clip, 8, dim] frame tokens f, or tubes, to the [clip, 8, width] outputs e."""
         return self._through(self.backbone, self.prepare(tokens))
 
     def ofl_logits(self, outputs: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """These functions give stage two's objective on a batch, and the scores of its pretext tasks."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tssl.cache.reader import FeatureCache
-from tssl.temporal.batches import Batch, sample_clips
+from tssl.temporal.batches import Batch, clock_of, read_clips, sample_clips
 from tssl.temporal.contrast import contrastive_loss
 from tssl.temporal.custom import Loss
 from tssl.temporal.model import TemporalModel
@@ -28,6 +29,9 @@ def loss_terms(model: TemporalModel, batch: Batch, extra: Loss | None = None) ->
         weights[task.name] = task.weight
     if batch.pair and model.settings.contrast:
         first, second = model.embedding(torch.cat([clips.tokens for clips in batch.pair])).chunk(2)
+        if model.settings.motion:  # the two tubes together must match what the stretch looks like
+            appearance = torch.stack([cast(Tensor, clips.appearance) for clips in batch.pair]).mean(0)
+            first, second = first + second, appearance - appearance.mean(0)
         terms["contrast"] = contrastive_loss(first, second, model.settings.temperature)
     if extra:
         terms["custom"] = extra(model, batch)
@@ -52,13 +56,13 @@ def pretext_scores(
     model: TemporalModel, cache: FeatureCache, video_ids: Sequence[str], clips: int = PROTOCOL_CLIPS
 ) -> dict[str, float | None]:
     """Score each task on the same clips of an augmented view, whatever the model trained on."""
-    rng, clock, scores = np.random.default_rng(0), cache.clock(model.settings.rate), no_scores(model)
+    rng, clock, scores = np.random.default_rng(0), clock_of(cache, model.settings), no_scores(model)
     indices, device = cache.positions(video_ids), next(model.parameters()).device
     for task in (task.for_scoring() for task in model.tasks):
         if len(pool := indices[task.accepts(clock.lengths[indices], clock.steady[indices])]):
             videos = np.resize(rng.permutation(pool), clips)
             frames, targets = sample_clips(task, rng, clock.lengths[videos])
-            views = cache.augmented_views(rng, clips)[:, None]
-            tokens = torch.from_numpy(cache.gather(videos[:, None], clock.frames(videos, frames), views))
+            where = videos, clock.frames(videos, frames), cache.augmented_views(rng, clips)
+            tokens = read_clips(cache, model.settings.motion, where, rng, device)
             scores |= task_scores(model, task, tokens, torch.from_numpy(targets).to(device))
     return scores

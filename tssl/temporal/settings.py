@@ -1,7 +1,8 @@
 """These are the settings of stage two, and its two presets."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from tssl._core.settings import Count, CountOrZero, PartialShare, Range, Share, 
 from tssl.temporal.samplers import CLIP_FRAMES, default_window, span_frames
 
 MAX_OUTLIERS = CLIP_FRAMES // 2
-READOUT_FIELDS = ("pooling", "temporal_weight", "order_share", "adapt_weight")  # these need no new training
+# These need no new training.
+MOTION_SHARES = ("moving_share", "flow_share", "order_share", "agreement_share")
+READOUT_FIELDS = ("pooling", "temporal_weight", "adapt_weight", "neighbour_weight", *MOTION_SHARES)
 Temperature = Annotated[float, Range(1e-3, 100)]
 
 _STRIDE_SECONDS = 0.148  # the paper's stride of 4, at 24 to 30 frames per second
@@ -34,6 +37,17 @@ _PAPER_READOUT = {"pooling": "mean", "temporal_weight": 1.0, "adapt_weight": Fal
 _WITHOUT_OUR_INPUTS = {"centre": False, "whiten": False, "distances": False, "channel_dropout": 0.0}
 PAPER_HEAD = _PAPER_MODEL | _PAPER_CLIPS | _PAPER_READOUT | _WITHOUT_OUR_INPUTS | {"change_width": 0}
 
+# These replace the class's defaults where the head reads tubes of flow.
+_FOR_TOKENS_ALONE = _WITHOUT_OUR_INPUTS | {"change_width": 0}
+_MOTION = {
+    "width": 64,
+    "batch": 128,
+    "epochs": 60,
+    "temperature": 0.2,
+    "temporal_weight": 5.0,
+    "adapt_weight": False,
+}
+
 
 def fitting_skips(skips: tuple[int, ...], lengths: np.ndarray) -> tuple[int, ...]:
     """Return `skips` if half of the videos hold its longest clip, else the first smaller set that they do."""
@@ -43,11 +57,15 @@ def fitting_skips(skips: tuple[int, ...], lengths: np.ndarray) -> tuple[int, ...
 
 @dataclass(frozen=True)
 class TemporalSettings(OptimiserSettings):
-    """The defaults are the default preset. A setting that is None is derived from the videos."""
+    """The defaults are those of a head that reads tokens alone. What is None is derived from the cache."""
 
-    presets: ClassVar = {"default": {}, "paper": PAPER_OPTIMISER | PAPER_HEAD | {"contrast": 0.0}}
+    presets: ClassVar = {
+        "default": {},
+        "paper": PAPER_OPTIMISER | PAPER_HEAD | {"contrast": 0.0, "motion": False},
+    }
 
     # The head
+    motion: bool | None = None  # read tubes of flow, and not tokens; None: if the cache has flow
     width: Size = 128
     layers: Size = 2
     heads: Size = 4
@@ -84,6 +102,11 @@ class TemporalSettings(OptimiserSettings):
     temporal_weight: Weight = 3.0  # against static's 1
     order_share: Share = 0.2  # the transformer's share of the temporal feature; the change layer has the rest
     adapt_weight: bool = True  # scale temporal_weight by how much the collection's videos move
+    # With `motion`, these and `order_share` divide the temporal feature, up to a common scale.
+    moving_share: Share = 0.4  # the patch tokens that move
+    flow_share: Share = 0.2  # the tubes themselves
+    agreement_share: Share = 0.2  # what appearance and motion say alike
+    neighbour_weight: Weight = 0.7  # of the nearest training windows, which are added to the temporal feature
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,9 +117,29 @@ class TemporalSettings(OptimiserSettings):
             raise SettingError(f"outliers must be a lowest and a highest count, 0 to 4; got {self.outliers}")
         if self.skips is not None and (len(set(self.skips)) < max(2, len(self.skips)) or min(self.skips) < 1):
             raise SettingError(f"skips must be two or more different numbers from 1; got {self.skips}")
+        if self.motion and not any(getattr(self, name) for name in MOTION_SHARES):
+            raise SettingError(f"{', '.join(MOTION_SHARES)} are all 0; give one of them a share")
+
+    @classmethod
+    def for_cache(cls, options: Mapping[str, Any], has_flow: bool) -> Self:
+        """Return the settings that `options` mean on a cache with or without flow."""
+        if (motion := cls.of(options).motion) is None:
+            motion = has_flow and not any(options.get(name) for name in ("whiten", "change_width"))
+        if motion and (
+            options.get("whiten") or options.get("change_width") or options.get("preset") == "paper"
+        ):
+            raise SettingError("whiten, change_width and the paper's preset are for tokens; leave motion out")
+        return cls.of(
+            {**(_FOR_TOKENS_ALONE | _MOTION if motion else {}), **options, "motion": motion or False}
+        )
 
     def derived(self, fps: float, lengths: np.ndarray) -> Self:
         """Fill in the settings that are None, for videos of this frame rate and these lengths."""
+        if self.motion:  # a tick of flow already spans two frames
+            skips, window = fitting_skips(self.skips or (1, 2, 4), lengths), self.window or CLIP_FRAMES
+            return replace(
+                self, rate=fps, stride=self.stride or 1, skips=skips, window=window, span=self.span or window
+            )
         stride = self.stride or max(1, round(_STRIDE_SECONDS * fps))
         skips = fitting_skips(self.skips or ((1, 4, 8) if stride > 2 else (1, 2, 4)), lengths)
         window, span = self.window or default_window(fps), max(CLIP_FRAMES, round(_SPAN_SECONDS * fps))
@@ -104,6 +147,7 @@ class TemporalSettings(OptimiserSettings):
 
 
 class TemporalOptions(TrainingOptions, total=False):
+    motion: bool | None
     width: int
     layers: int
     heads: int
@@ -134,3 +178,7 @@ class TemporalOptions(TrainingOptions, total=False):
     temporal_weight: float
     order_share: float
     adapt_weight: bool
+    moving_share: float
+    flow_share: float
+    agreement_share: float
+    neighbour_weight: float

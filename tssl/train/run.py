@@ -20,11 +20,17 @@ from tssl._core.artefact import (
 )
 from tssl._core.errors import TsslError
 from tssl._core.progress import SILENT, Progress
+from tssl.temporal.settings import READOUT_FIELDS, TemporalSettings
 from tssl.train.loop import CHECKPOINT, METRICS, Objective, Schedule, train
 
 FIRST_PHASE = "image_stream"  # a folder with the checkpoint and metrics of a phase that comes before
 
-_UNRECORDED = {"cross_weight": 1.0}  # what a manifest without this setting was trained with
+# A manifest without one of these settings was trained with this value.
+_UNRECORDED = (
+    {"cross_weight": 1.0}
+    | {name: getattr(TemporalSettings, name) for name in READOUT_FIELDS}
+    | {"motion": False}
+)
 # These files and folders must not outlive a run that is replaced.
 _RECORDS = (CHECKPOINT, METRICS, "tensorboard", FIRST_PHASE)
 _RESULTS = {

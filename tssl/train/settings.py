@@ -22,7 +22,16 @@ _BEVT_BACKBONES = {
     "swin": _BEVT | {"frames": 32, "epochs": 60, "test_clips": 4},
     "timesformer": _BEVT | {"frames": 8, "epochs": 30, "test_clips": 1},
 }
-_FIXED_IN_JOINT = ("frames", "rate", "whiten", "change_width", "plain_share", "clip_level", "shuffle_frames")
+_FIXED_IN_JOINT = (
+    "motion",
+    "frames",
+    "rate",
+    "whiten",
+    "change_width",
+    "plain_share",
+    "clip_level",
+    "shuffle_frames",
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +79,7 @@ class JointSettings(FrameSettings, TemporalSettings):
 
     batch: Batch = 8
     frames: Literal[2, 4, 8] = 8
+    motion: bool | None = False
     whiten: bool = False
     change_width: int = 0
     plain_share: float = 0.0

@@ -1,7 +1,8 @@
-"""`tssl pretrain-temporal` is stage two. It reads cached tokens, and never a label or the encoder."""
+"""`tssl pretrain-temporal` is stage two. It reads the cache, and never a label or the encoder."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -13,13 +14,22 @@ from tssl._core.errors import SettingError, TsslError
 from tssl._core.progress import Progress
 from tssl._core.settings import given, named_options
 from tssl.cache.reader import FeatureCache
+from tssl.cache.streams import FLOW, TOKENS
 from tssl.datasets.folds import VALIDATION, hold_out
 from tssl.datasets.table import Row, train_rows
+from tssl.features.fitting import fit_readout
 from tssl.metrics.names import score_keys
 from tssl.temporal import samplers
 from tssl.temporal.batches import ClipBatches, derive
 from tssl.temporal.custom import CustomCode, Loss, ModelFactory
-from tssl.temporal.head import WEIGHTS, Head, head_fields, write_weights
+from tssl.temporal.head import (
+    WEIGHTS,
+    Head,
+    discard_other_readouts,
+    head_fields,
+    write_readout,
+    write_weights,
+)
 from tssl.temporal.model import TemporalModel
 from tssl.temporal.objective import loss_terms, pretext_scores
 from tssl.temporal.settings import READOUT_FIELDS, TemporalOptions, TemporalSettings
@@ -72,11 +82,16 @@ def _explain(batches: ClipBatches, videos: int, asked: TemporalSettings, progres
     """Tell the user which videos are too short for each task."""
     if asked.skips and (skips := batches.settings.skips) != asked.skips and asked.tsp:
         progress.note(f"Most videos are too short for skips {asked.skips}, so TSP uses {skips}.")
+    if batches.cache.spec.settings.adaptive and not asked.motion:
+        progress.note(
+            "This head reads tokens alone, and the cache has few; extract with --no-flow for every frame."
+        )
+    unit = "ticks of flow" if asked.motion else "frames"
     slow = "" if batches.clock.steady.all() else f", or well under {batches.settings.rate:g} a second,"
     for name, task in batches.tasks.items():
         if task.weight and (short := videos - len(batches.videos[name])):
             progress.note(
-                f"{short:,} of {videos:,} videos have under {task.min_frames} frames"
+                f"{short:,} of {videos:,} videos have under {task.min_frames} {unit}"
                 f"{slow * task.needs_steady_rate} and give no {name.upper()} clip."
             )
 
@@ -89,7 +104,10 @@ def train_head(
     options: Mapping[str, Any],
 ) -> Head:
     """Train or resume a head. With `follow_data`, one that differs only in its videos is replaced."""
-    asked, run = TemporalSettings.of(options), TrainingRun(out, "head", options)
+    asked, run = (
+        TemporalSettings.for_cache(options, cache.spec.settings.flow),
+        TrainingRun(out, "head", options),
+    )
     if cache.spec.encoder.frames > 1:
         raise TsslError(f"{cache.path} holds a video model's features; evaluate or index it without a head")
     if dataset is None:
@@ -98,10 +116,28 @@ def train_head(
     settings = derive(asked, cache, splits["train"])
     data = [cache.fingerprint(ids) for ids in splits.values()]
     names = code.names()
+
+    def fit(model: TemporalModel, manifest: dict[str, Any]) -> None:
+        head = Head(run.folder, model, settings, manifest)
+        manifest["readout"] = write_readout(
+            run.folder, fit_readout(head, cache, splits["train"], run.progress)
+        )
+
+    def rewrite(manifest: dict[str, Any], refits: bool) -> None:
+        if refits:
+            model = Head.read(run.folder, code, run.device).model
+            model.settings = settings
+            fit(model, manifest)
+        write_manifest(run.folder, "head", **manifest)
+        discard_other_readouts(run.folder, manifest.get("readout", ""))
+
     if stored := run.stored_result(asdict(asked), names, data, any(names.values()), READOUT_FIELDS):
-        if differences(stored["asked"], asdict(asked)):  # only the read-out has changed
+        if differences(
+            asdict(TemporalSettings.for_cache(stored["asked"], False)), asdict(asked)
+        ):  # only the read-out has changed
+            refits = "readout" in stored and stored["settings"]["pooling"] != settings.pooling
             stored |= {"asked": asdict(asked), "settings": asdict(settings)}
-            ranks.on_first(lambda: write_manifest(run.folder, "head", **stored))
+            ranks.on_first(partial(rewrite, stored, refits))
         return Head.read(run.folder, code, run.device)
 
     with seeded(settings.seed):
@@ -109,7 +145,7 @@ def train_head(
     if model.whitening is not None:
         model.whitening.copy_(torch.from_numpy(jitter_whitening(cache, splits["train"])))
     objective = TemporalObjective(model, cache, splits, run.device)
-    lengths = cache.frame_counts[cache.positions(splits["train"])]
+    lengths = cache.reader(FLOW if settings.motion else TOKENS).frame_counts[cache.positions(splits["train"])]
     schedule = Schedule.of(settings, samplers.epoch_clips(lengths, settings.window or 1))
     if schedule.steps and not code.trains(settings):
         raise SettingError("every loss has the weight 0; give one a weight, or set steps to 0")
@@ -126,7 +162,13 @@ def train_head(
     pretext = {
         split: {"videos": len(ids), **pretext_scores(model, cache, ids)} for split, ids in splits.items()
     }
-    run.finish(lambda: write_weights(run.folder / WEIGHTS, model), step=kept["step"], pretext=pretext)
+
+    def write() -> str:
+        fit(model, run.manifest)
+        discard_other_readouts(run.folder, run.manifest["readout"])
+        return write_weights(run.folder / WEIGHTS, model)
+
+    run.finish(write, step=kept["step"], pretext=pretext)
     return Head.read(run.folder, code, run.device)
 
 

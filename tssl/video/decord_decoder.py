@@ -14,7 +14,7 @@ from PIL import Image
 
 from tssl._core.errors import TsslError, VideoError
 from tssl.video import pyav_decoder
-from tssl.video.frames import LazyFrame, stretch, with_times
+from tssl.video.frames import LazyFrame, stretch, thumbnail, with_times
 
 
 def _pictures(path: Path) -> Iterator[np.ndarray]:
@@ -51,9 +51,9 @@ def decode(path: Path) -> Iterator[LazyFrame]:
         shown = (packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard)
         stamps = iter(sorted(pts * unit for pts in shown if pts is not None))
 
-    def pixels(picture: np.ndarray) -> np.ndarray:
-        if wider == 1:
-            return picture
+    def pixels(picture: np.ndarray, small: bool = False) -> np.ndarray:
+        if small or wider == 1:
+            return thumbnail(picture) if small else picture
         height, width, _ = picture.shape  # decord has already turned it upright
         size = (round(width * wider), height) if width == stored_width else (width, round(height * wider))
         return np.asarray(Image.fromarray(picture).resize(size, Image.Resampling.BILINEAR))

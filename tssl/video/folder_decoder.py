@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tssl._core.errors import VideoError
-from tssl.video.frames import DEFAULT_FPS, LazyFrame, check_size
+from tssl.video.frames import DEFAULT_FPS, LazyFrame, check_size, thumbnail
 from tssl.video.isolation import alive
 from tssl.video.sources import frame_files
 
@@ -16,7 +16,7 @@ from tssl.video.sources import frame_files
 def decode(path: Path, position: float = 0.0) -> Iterator[LazyFrame]:
     size = None
 
-    def pixels(file: Path) -> np.ndarray:
+    def pixels(file: Path, small: bool = False) -> np.ndarray:
         nonlocal size
         try:
             with Image.open(file) as stored:
@@ -25,7 +25,8 @@ def decode(path: Path, position: float = 0.0) -> Iterator[LazyFrame]:
                 if image.mode.startswith("I;16"):  # `convert` would clip these to white
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
                 size = size or image.size
-                return np.asarray(image.convert("RGB").resize(size, Image.Resampling.BICUBIC))
+                rgb = np.asarray(image.convert("RGB").resize(size, Image.Resampling.BICUBIC))
+                return thumbnail(rgb) if small else rgb
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             raise VideoError(path, f"the frame {file.name} is unreadable ({error}); replace it") from None
 

@@ -15,6 +15,9 @@ from tssl.video.isolation import alive
 DEFAULT_FPS = 25.0  # of folders of frames, and of streams that state no rate
 MAX_SIDE = 12_288  # pixels; 8K video has 8,192
 _REORDER_DEPTH = 3
+# Flow is measured on square thumbnails and stored on a coarser grid, as a signed root in int8.
+THUMBNAIL_SIDE, FLOW_GRID, FLOW_FPS = 112, 28, 15
+FLOW_UNIT = 32  # the stored value of a speed of one thumbnail pixel a tick
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,14 @@ class Frame:
 
 
 # A lazy frame is a time and a function that returns the pixels, so skipped frames are never converted.
-type LazyFrame = tuple[float, Callable[[], np.ndarray]]
+# Called with `small=True`, the function returns the frame's `thumbnail`.
+type LazyFrame = tuple[float, Callable[..., np.ndarray]]
+
+
+def thumbnail(pixels: np.ndarray) -> np.ndarray:
+    import cv2
+
+    return cv2.resize(pixels, (THUMBNAIL_SIDE, THUMBNAIL_SIDE), interpolation=cv2.INTER_AREA)
 
 
 def stretch(pixel_aspect: SupportsFloat | None) -> float:

@@ -13,7 +13,7 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
 from tssl._core.errors import VideoError
-from tssl.video.frames import DEFAULT_FPS, LazyFrame, check_size, stretch, with_times
+from tssl.video.frames import DEFAULT_FPS, THUMBNAIL_SIDE, LazyFrame, check_size, stretch, with_times
 
 SEEK_SECONDS = 1.5  # Over a shorter gap, decoding every frame is as quick as seeking.
 # PQ and HLG would look grey and flat as they are, so they are mapped to BT.709.
@@ -56,25 +56,26 @@ def header_length(path: Path) -> tuple[float, float]:
         return stream.frames or (container.duration or 0) / av.time_base * fps, fps
 
 
-def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], Callable[[], np.ndarray]]:
+def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], Callable[..., np.ndarray]]:
     """Return a function that defers a frame's conversion to RGB.
 
     A stream's size may change midway, so every frame gets the size and rotation of the first.
     """
-    reformatter = VideoReformatter()  # keeps swscale's tables from frame to frame
+    reformatters = VideoReformatter(), VideoReformatter()  # each keeps swscale's tables for one size
     shape = None
 
-    def pixels(frame: av.VideoFrame, size: tuple[int, int], turns: int) -> np.ndarray:
+    def pixels(frame: av.VideoFrame, size: tuple[int, int], turns: int, small: bool = False) -> np.ndarray:
         check_size(path, *size)
-        to_sdr = _TO_SDR.get(frame.color_trc, {})
+        how: dict[str, Any] = _TO_SDR.get(frame.color_trc, {}) | ({"interpolation": "AREA"} if small else {})
+        size = (THUMBNAIL_SIDE, THUMBNAIL_SIDE) if small else size
         try:
-            rgb = reformatter.reformat(frame, *size, format="rgb24", threads=1, **to_sdr)
+            rgb = reformatters[small].reformat(frame, *size, format="rgb24", threads=1, **how)
         except av.FFmpegError as error:
             cause = f"its frames do not convert to RGB ({error.strerror}); re-encode it"
             raise VideoError(path, cause) from None
         return np.rot90(rgb.to_ndarray(), turns)
 
-    def lazily(frame: av.VideoFrame) -> Callable[[], np.ndarray]:
+    def lazily(frame: av.VideoFrame) -> Callable[..., np.ndarray]:
         nonlocal shape
         if shape is None:
             size = round(frame.width * stretch(stream.sample_aspect_ratio)), frame.height

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -38,6 +38,28 @@ def _decode(path: Path, decoder: str, threads: int, position: float, start: floa
     return pyav_decoder.decode(path, threads, position, start)
 
 
+def lazy_frames(
+    path: Path,
+    decoder: str = "pyav",
+    position: float = 0.0,
+    span: tuple[float, float] = (0.0, math.inf),
+    threads: int = 1,
+) -> Iterator[tuple[int, float, Callable[..., np.ndarray]]]:
+    """Yield the number, the time and the lazy pixels of every frame in `span`, as `read_frames` describes."""
+    found, seconds = False, None
+    with as_video_error(path):
+        for index, (seconds, pixels) in enumerate(_decode(path, decoder, threads, position, span[0])):
+            if seconds + STAMP_ROUNDING >= span[1] and found:
+                break
+            if seconds + STAMP_ROUNDING >= span[0]:
+                found = True
+                yield index, seconds, pixels
+    if not found and seconds is not None:
+        raise VideoError(path, f"it ends at {seconds:.1f} s, before {span[0]:g} s; choose an earlier start")
+    if not found:
+        raise VideoError(path, _NO_FRAME)
+
+
 def read_frames(
     path: PathLike,
     *,
@@ -55,23 +77,12 @@ def read_frames(
     The first `skip` kept frames are passed over. Reading starts near `position`, a fraction of the length,
     and times then count from there. `span` gives the seconds at which to start and to stop.
     """
-    path = Path(path)
-    kept, last_tick, seconds = 0, -1, None
-    with as_video_error(path):
-        for index, (seconds, pixels) in enumerate(_decode(path, decoder, threads, position, span[0])):
-            if seconds + STAMP_ROUNDING >= span[1] and kept:
-                break
-            if seconds + STAMP_ROUNDING < span[0]:
-                continue
-            tick = sampling_ticks(index, seconds, frame_step, fps)
-            if tick > last_tick:
-                kept, last_tick = kept + 1, tick
-                if kept > skip:
-                    yield Frame(seconds, pixels())
-    if not kept and seconds is not None:
-        raise VideoError(path, f"it ends at {seconds:.1f} s, before {span[0]:g} s; choose an earlier start")
-    if not kept:
-        raise VideoError(path, _NO_FRAME)
+    kept, last_tick = 0, -1
+    for index, seconds, pixels in lazy_frames(Path(path), decoder, position, span, threads):
+        if (tick := sampling_ticks(index, seconds, frame_step, fps)) > last_tick:
+            kept, last_tick = kept + 1, tick
+            if kept > skip:
+                yield Frame(seconds, pixels())
 
 
 def frame_times(path: Path) -> list[float]:
@@ -104,7 +115,8 @@ def first_frame(path: Path) -> np.ndarray:
     return frame.pixels
 
 
-def _header(path: Path) -> tuple[float, float]:
+def header(path: Path) -> tuple[float, float]:
+    """Return the frame count and the frame rate that a video claims. They are only good for estimates."""
     with as_video_error(path):
         if is_pictures(path):
             return len(frame_files(path)) if path.is_dir() else 1, DEFAULT_FPS
@@ -112,13 +124,4 @@ def _header(path: Path) -> tuple[float, float]:
 
 
 def nominal_fps(path: Path) -> float:
-    return isolated_call(_header, path)[1]
-
-
-def estimate_frames(
-    path: Path, frame_step: int, fps: float | None, span: tuple[float, float] = (0.0, math.inf)
-) -> int:
-    """Estimate from the header how many frames `read_frames` will yield."""
-    frames, source_fps = isolated_call(_header, path)
-    frames = min(frames, span[1] * source_fps) - span[0] * source_fps
-    return max(1, math.ceil(frames * min(1, fps / source_fps) if fps else frames / frame_step))
+    return isolated_call(header, path)[1]

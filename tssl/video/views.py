@@ -16,6 +16,7 @@ FRAME_AREA = (0.65, 0.95)  # Each frame's own crop covers 80% of the clip's.
 ERASE_AREA = (0.02, 0.1)
 JITTER_PROBABILITY, GREY_PROBABILITY, ERASE_PROBABILITY = 0.8, 0.2, 0.25
 BRIGHTNESS, CONTRAST, SATURATION, HUE = 0.4, 0.4, 0.2, 0.1
+_STRETCH_FRAMES = 16
 
 # These are the columns of one row of uniform draws. Changing them changes every stored view.
 _BOX, _FLIP, _COLOUR, _ERASES, _ERASE_BOX, _DRAWS = slice(0, 4), 4, slice(5, 11), 11, slice(12, 16), 16
@@ -75,6 +76,12 @@ def _colours(draws: np.ndarray) -> np.ndarray:
     linear = (brightness * contrast)[:, None, None] * (np.linalg.inv(_YIQ) @ in_yiq @ _YIQ)
     offset = np.repeat(127.5 * (1 - contrast)[:, None, None], 3, axis=2)
     return np.concatenate([linear.transpose(0, 2, 1), offset], axis=1).astype(np.float32)
+
+
+def is_augmented(share: float, seed: int, video_id: str, frame: int) -> bool:
+    """Return whether a frame lies in the `share` of all stretches of video that get augmented views."""
+    key = f"{seed}/{frame // _STRETCH_FRAMES}/{video_id}".encode(errors="surrogateescape")
+    return share >= 1 or int.from_bytes(hashlib.sha256(key).digest()[:4]) < share * 2**32
 
 
 def plan_view(

@@ -1,0 +1,62 @@
+"""A tube is the motion of one place in the frame over the 8 ticks of a clip.
+
+At each tick it holds the histograms of 2 x 2 blocks, which together cover 2/7 of the frame's side. A tube
+says little about which video it comes from, so the head cannot learn its tasks by heart.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tssl.temporal.samplers import CLIP_FRAMES
+from tssl.video.frames import FLOW_GRID
+from tssl.video.histograms import CHANNELS, mirrored, motion_histograms
+
+TUBE_WIDTH = 4 * CHANNELS
+_SIDE = 4  # in cells of the histograms, each of which is two cells of the flow
+_PLACES = FLOW_GRID // 2 - _SIDE + 1  # along each axis
+_HOP = 3  # ticks from one clip of the read-out to the next
+TUBES_A_CLIP = _PLACES**2 // 5  # the read-out takes the fifth of the places that move most
+
+
+def _normalised(tubes: Tensor) -> Tensor:
+    roots = tubes.sqrt()
+    return roots * torch.rsqrt(roots.square().mean((-2, -1), keepdim=True) + 1e-6)
+
+
+def sample_tubes(flow: Tensor, rng: np.random.Generator) -> Tensor:
+    """Return one [8, 96] tube of each stored [8, 2, 28, 28] clip, at a place that is drawn by its motion."""
+    count, device = len(flow), flow.device
+    flipped = torch.from_numpy(rng.random((count, 1, 1, 1, 1)) < 0.5).to(device)
+    flow = torch.where(flipped, mirrored(flow), flow)
+    energy = F.avg_pool2d(flow.abs().sum((1, 2), dtype=torch.float32)[:, None], 2 * _SIDE, 2).flatten(1)
+    noise = torch.from_numpy(rng.gumbel(size=energy.shape)).float().to(device)
+    places = (2 * (energy + 1e-6).log() + noise).argmax(1)
+    around = torch.arange(-2, 2 * _SIDE + 2, device=device)  # with a margin for the gradients
+    rows, columns = (
+        (2 * at[:, None] + around).clamp(0, FLOW_GRID - 1) for at in (places // _PLACES, places % _PLACES)
+    )
+    cells = (rows[:, :, None] * FLOW_GRID + columns[:, None]).view(count, 1, -1)
+    cropped = flow.view(count, 2 * CLIP_FRAMES, -1).gather(2, cells.expand(-1, 2 * CLIP_FRAMES, -1))
+    histograms = motion_histograms(cropped.view(-1, 2, len(around), len(around)))[..., 1:-1, 1:-1]
+    return _normalised(
+        F.avg_pool2d(histograms, 2).permute(0, 2, 3, 1).reshape(count, CLIP_FRAMES, TUBE_WIDTH)
+    )
+
+
+def readout_clips(ticks: int) -> np.ndarray:
+    """Return the [clip, 8] ticks that cover a whole video. One that is shorter than a clip repeats ticks."""
+    last = max(0, ticks - CLIP_FRAMES)
+    starts = np.append(np.arange(0, last, _HOP), last)
+    return starts[:, None] + np.arange(CLIP_FRAMES) * min(CLIP_FRAMES, ticks) // CLIP_FRAMES
+
+
+def moving_tubes(flow: Tensor, clips: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the [clip, tube, 8, 96] tubes that move most in these clips of stored flow, and how much."""
+    blocks = F.avg_pool2d(motion_histograms(flow), 2, 1).permute(0, 2, 3, 1).flatten(1, 2)
+    side, at = _PLACES + 2, torch.arange(_PLACES, device=flow.device)
+    corners = (at[:, None] * side + at).view(-1, 1) + at.new_tensor([0, 2, 2 * side, 2 * side + 2])
+    energies, places = blocks.mean(2)[:, corners].mean(2)[clips].mean(1).topk(TUBES_A_CLIP)
+    rows = clips[:, None, :, None] * side**2 + corners[places][:, :, None]
+    return _normalised(F.embedding(rows, blocks.reshape(-1, CHANNELS)).flatten(3)), energies
