@@ -138,15 +138,20 @@ def show_info(info: dict[str, Any]) -> None:
         "views": f"{info['views']} (fit {info['fit']}, seed {info['seed']})",
         "encoder": f"{info['encoder']} at {info['image_size']} px, {info['pooling']} token of {info['dim']}",
         "precision": info["precision"],
-        "size": f"{info['bytes'] / 1e6:,.1f} MB of tokens in {info['parts']:,} parts",
+        "size": f"{info['bytes'] / 1e6:,.1f} MB in {info['parts']:,} parts",
+        "streams": ", ".join(f"{name} ({size / 1e6:,.1f} MB)" for name, size in info["streams"].items()),
     }
+    if info["adaptive"]:
+        lines["sampling"] += ", more in very short clips; unchanged frames are not encoded"
+    if info["augmented_share"] < 1:
+        lines["views"] += f"; {100 * info['augmented_share']:.2g}% of the frames are augmented"
     if info["imported"]:
         lines["encoder"] = f"{info['encoder']}: imported tokens of {info['dim']}"
         lines |= {"views": str(info["views"]), "sampling": "", "precision": ""}
     for trial in info["trials"]:
         lines[f"tried {trial['precision']}"] = (
             f"{trial['crops_per_second']:,.0f} crops/s, cosine {trial['cosine']:.4f}, "
-            f"{trial['centred_cosine']:.3f} without the clip's mean"
+            f"{trial['centred_cosine']:.3f} without their mean"
         )
     for name, text in lines.items():
         if text:

@@ -15,7 +15,7 @@ from tssl.cache.records import SETTINGS
 from tssl.cache.spec import ExtractOptions, ExtractSettings
 from tssl.datasets.table import match_rows, train_rows
 from tssl.encoders.files import METADATA, trained_on, video_model
-from tssl.encoders.info import DINO
+from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE, DINO
 from tssl.evaluation.protocol import make_protocol
 from tssl.extraction.extract import Extraction, extract
 from tssl.report.evaluate import evaluate
@@ -72,6 +72,9 @@ def _stage_one(
     options, ids = options | {"fit": None, "follow_data": True}, [source.id for source in sources]
     if not (stored := existing_manifest(folder, "encoder")) and existing_manifest(out / "cache", "cache"):
         raise TsslError(f"{out} was made without --pretrain-frames; choose a new folder")
+    usual = stored["encoder"] == DEFAULT_ENCODER if stored else options.get("preset") != "paper"
+    if usual and not options.get("encoder"):  # start from what a run without stage one would extract with
+        options |= {"encoder": DEFAULT_ENCODER, "image_size": options.get("image_size") or DEFAULT_IMAGE_SIZE}
     if stored and stored["weights"]:
         start = Start.load(options, folder).spec.token_space()
         wanted = {"start": start, "epochs": settings.epochs, "steps": settings.steps}

@@ -23,9 +23,29 @@ from tssl.video.views import Augmentation
 MAX_VARIANTS = 1000
 MAX_SEEDS = 100
 
-_TOKEN_FIELDS = ("encoder", "image_size", "views", "frame_step", "fps", "fit", "precision", "perturbation")
+_TOKEN_FIELDS = (
+    "encoder",
+    "image_size",
+    "views",
+    "frame_step",
+    "fps",
+    "fit",
+    "precision",
+    "perturbation",
+    "flow",
+)
 _PLAN_KEYS = ("study", "seeds", "folds", "set", "grid", "variants")
-_RUN_OPTIONS = ("overwrite", "tensorboard", "device", "progress", "decoder", "augmentation")
+_RUN_OPTIONS = (
+    "overwrite",
+    "tensorboard",
+    "device",
+    "progress",
+    "decoder",
+    "augmentation",
+    "moving",
+    "adaptive",
+    "augmented_share",
+)
 _OF_MASKED = MaskedOptions.__optional_keys__ - TemporalOptions.__optional_keys__ - set(_TOKEN_FIELDS)
 
 
@@ -58,7 +78,7 @@ class _Choices(Settings):
 class Variant:
     name: str
     feature: str
-    settings: TemporalSettings
+    options: dict[str, Any]  # of its head
     tokens: dict[str, Any]  # changes to the cache's ExtractSettings
     views: dict[str, Any]  # changes to the cache's Augmentation
     code: CustomCode = NO_CODE
@@ -69,6 +89,9 @@ class Variant:
     @property
     def needs_head(self) -> bool:
         return self.feature in ("temporal", "fused")
+
+    def settings(self, has_flow: bool) -> TemporalSettings:
+        return TemporalSettings.for_cache(self.options, has_flow)
 
     @property
     def trains_encoder(self) -> bool:
@@ -101,13 +124,15 @@ def _variant(name: str, options: dict[str, Any]) -> Variant:
         MaskedSettings.of(options)
         if callable(options.get("tokenizer")):  # two variants' functions may have the same name
             options["code_version"] = f"{version} of {name}"
-        return Variant(name, choices.feature or "static", TemporalSettings(), tokens, views, masked=options)
+        return Variant(name, choices.feature or "static", {}, tokens, views, masked=options)
     for setting in options.keys() & _OF_MASKED:
         raise SettingError(f"{name}: {setting} is a setting of masked pretraining; add pretrain_masked=true")
-    if not code.trains(settings := TemporalSettings.of(options)):
-        settings = replace(settings, steps=0)  # with every loss off, the head stays untrained
+    if views:  # only a head that reads tokens sees how each frame is cropped
+        options.setdefault("motion", False)
+    if not code.trains(TemporalSettings.for_cache(options, has_flow=True)):
+        options["steps"] = 0  # with every loss off, the head stays untrained
     stage_one = {"preset": options.get("preset", "default"), "steps": choices.encoder_steps}
-    variant = Variant(name, choices.feature or "fused", settings, tokens, views, code, version)
+    variant = Variant(name, choices.feature or "fused", options, tokens, views, code, version)
     return replace(variant, stage_one=stage_one) if choices.pretrain_frames else variant
 
 

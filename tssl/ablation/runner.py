@@ -74,7 +74,11 @@ def _folds(table: PathLike, cache: FeatureCache, folds: int | None, progress: Pr
 
 
 def _experiment(variant: Variant, seed: int, fold: _Fold, cache: FeatureCache, out: Path) -> _Experiment:
-    settings, protocol, head = replace(variant.settings, seed=seed), fold.protocol, None
+    settings, protocol, head = (
+        replace(variant.settings(cache.spec.settings.flow), seed=seed),
+        fold.protocol,
+        None,
+    )
     rows, queries = [vars(row) for row in protocol.rows], [mask.tolist() for _, mask in protocol.folds]
     inputs: list[Any] = [cache.fingerprint(protocol.video_ids), rows, queries, variant.feature]
     if variant.needs_head:
@@ -171,7 +175,7 @@ def ablate(
                 tokens = shared or variant_cache(caches, variant, fold.train, seed)
                 runs[variant.name, seed, number].append(run := _experiment(variant, seed, fold, tokens, out))
                 notes += leak_sentences(count_leaks(tokens, fold.protocol, None, SILENT))
-        if variant.settings.skips not in (None, skips := run.settings.skips):
+        if variant.settings(False).skips not in (None, skips := run.settings.skips):
             used = list(skips or ())
             notes.append(f"{variant.name}: most videos are too short for its skips, so TSP used {used}.")
     for table in tables:

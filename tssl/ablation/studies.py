@@ -6,7 +6,8 @@ from typing import Any
 _PATCH = 32 / 224
 _STATIC = {"feature": "static"}
 # View 0 has the same crop in every frame, so a study of crops must keep it out of the tasks.
-_AUGMENTED = {"plain_share": 0.0}
+_AUGMENTED = {"plain_share": 0.0, "motion": False}
+_UNFITTED = {"agreement_share": 0, "neighbour_weight": 0}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,18 @@ STUDIES = {
             "contrast + TSP": {"ofl": 0},
             "contrast + OFL + TSP": {},
             "the same on shuffled frames": {"shuffle_frames": True},
+        },
+    ),
+    "streams": Study(
+        "What each stream and each part of the read-out adds",
+        {
+            "tokens + flow": _UNFITTED | {"moving_share": 0, "order_share": 0, "temporal_weight": 1.0},
+            "tokens + moving patches": _UNFITTED
+            | {"flow_share": 0, "layout_share": 0, "order_share": 0, "temporal_weight": 2.0},
+            "all streams, no transformer": _UNFITTED | {"order_share": 0, "flow_share": 0.4},
+            "+ the transformer": _UNFITTED,
+            "+ agreement": {"neighbour_weight": 0},
+            "+ neighbours": {},
         },
     ),
     "table3": Study(

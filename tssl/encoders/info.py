@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 DEFAULT_ENCODER = "vit_small_patch14_dinov2.lvd142m"  # of a new cache
+DEFAULT_IMAGE_SIZE = 196  # where no encoder is named; the default one does as well with it as with 224
 DINO = "vit_small_patch16_224.dino"  # of the paper's preset, of training on pixels, and of propagation
 # Each video backbone starts from this image encoder unless another is named.
 BACKBONE_ENCODERS = {"timesformer": DINO, "swin": "swin_tiny_patch4_window7_224.ms_in1k"}

@@ -20,8 +20,8 @@ from tssl.engines.base import ConversionError, Engine, TorchEngine
 if TYPE_CHECKING:
     from tssl.encoders.image import FrameEncoder, WithPatches
 
-MIN_COSINE = 0.995
-MIN_CENTRED_COSINE = 0.97
+# The least cosine and centred cosine. Means over frames and patches bear more error than single tokens.
+_FAITHFUL_TOKENS, _FAITHFUL_MEANS = (0.995, 0.97), (0.99, 0.95)
 MIN_SPEED_UP = 1.1  # a less exact engine must be faster by more than timing noise
 
 # Below these numbers of crops, converting and calibrating cost more than they save.
@@ -38,9 +38,9 @@ class Trial:
     cosine: float
     centred_cosine: float
 
-    @property
-    def faithful(self) -> bool:
-        return self.cosine >= MIN_COSINE and self.centred_cosine >= MIN_CENTRED_COSINE
+    def faithful(self, of_means: bool) -> bool:
+        least = _FAITHFUL_MEANS if of_means else _FAITHFUL_TOKENS
+        return self.cosine >= least[0] and self.centred_cosine >= least[1]
 
     def __str__(self) -> str:
         return (
@@ -216,7 +216,8 @@ def choose_engine(
     trials = _trials(engines, clips, expected.result())
     best, best_speed = None, 0.0
     for engine, trial in zip(engines, trials, strict=True):
-        progress.note(f"{trial}{'' if trial.faithful else ' (not faithful)'}.")
-        if precision != "auto" or (trial.faithful and trial.crops_per_second > MIN_SPEED_UP * best_speed):
+        faithful = trial.faithful(of_means=expected.result().ndim == 3)
+        progress.note(f"{trial}{'' if faithful else ' (not faithful)'}.")
+        if precision != "auto" or (faithful and trial.crops_per_second > MIN_SPEED_UP * best_speed):
             best, best_speed = engine, trial.crops_per_second
     return best or float_engine(encoder, size, "fp32", device, crops, progress), trials

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,10 @@ class Outcome:
             labels, right = truth[gallery], truth[is_query]
             cosines, near = VectorStore.over(known).search(queries, metrics.KNN_K)
             found = metrics.retrieval_hits(near, labels, right)
-            class_scores = probe_scores(known, labels, groups[gallery].tolist(), queries, multi_label, device)
+            weightings = chain([vectors], (fuse(components, other, gallery) for other in mix.for_probes()))
+            class_scores = probe_scores(
+                weightings, gallery, labels, groups[gallery].tolist(), multi_label, device
+            )
             fold = {f"r{k}": found[:, :k][:, -1] for k in KS}
             fold |= {f"linear_top{k}": metrics.top_hits(class_scores, right, k) for k in (1, 5)}
             fold["knn_top1"] = metrics.top_hits(metrics.knn_votes(cosines, near, labels), right, 1)

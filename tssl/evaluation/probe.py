@@ -1,5 +1,7 @@
 """The linear probe fits scikit-learn's logistic regression in PyTorch, by L-BFGS on whitened coordinates."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -98,8 +100,8 @@ class LinearProbe:
 
 def choose_regularisation(
     features: np.ndarray, truth: np.ndarray, groups: list[str], multi_label: bool, device: torch.device
-) -> float:
-    """Return the C that scores best on held-out groups of the train split. Confidence breaks a tie."""
+) -> tuple[tuple[float, float], float]:
+    """Return the best score on held-out groups of the train split, and its C. Confidence breaks a tie."""
     right, confidence = np.zeros((2, len(C_VALUES)))
     for held in group_folds(groups, 3)[: 1 if len(truth) > _ONE_FOLD_ABOVE else 3]:
         if truth[~held].any():
@@ -111,18 +113,27 @@ def choose_regularisation(
                 else:
                     right[index] += top_hits(scores, truth[held], 1).sum()
                     confidence[index] += np.exp(scores[truth[held]]).sum()
-    return C_VALUES[np.lexsort((confidence, right))[-1]]
+    best = np.lexsort((confidence, right))[-1]
+    return (right[best], confidence[best]), C_VALUES[best]
 
 
 def probe_scores(
-    train: np.ndarray,
+    weightings: Iterable[np.ndarray],
+    is_train: np.ndarray,
     truth: np.ndarray,
     groups: list[str],
-    test: np.ndarray,
     multi_label: bool,
     device: torch.device,
 ) -> np.ndarray:
-    """Return [test row, class] scores from a probe that is fitted and tuned on `train` alone."""
+    """Return [other row, class] scores from a probe that is fitted and tuned on the train rows alone.
+
+    `weightings` are versions of all rows' features, of which the probe takes the one that validates best.
+    `truth` and `groups` are those of the train rows.
+    """
     device = device if device.type == "cuda" else torch.device("cpu")  # MPS has no float64
-    C = choose_regularisation(train, truth, groups, multi_label, device)
-    return LinearProbe(train, truth, multi_label, device).fit(C).log_probabilities(test)
+    tried = (
+        (choose_regularisation(rows[is_train], truth, groups, multi_label, device), rows)
+        for rows in weightings
+    )
+    (_, C), rows = max(tried, key=lambda trial: trial[0][0])
+    return LinearProbe(rows[is_train], truth, multi_label, device).fit(C).log_probabilities(rows[~is_train])

@@ -9,12 +9,11 @@ from tssl._core.errors import TsslError
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.encoders.files import local_files, video_model
-from tssl.encoders.info import DEFAULT_ENCODER
+from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE
 
 # These settings may differ from those of `like`, because a head of one cache still serves the other.
 FREE_OF_LIKE = ("views", "seed", "augmentation", "perturbation", "augmented_share")
 DEFAULT_FPS = 2.0
-DEFAULT_IMAGE_SIZE = 196  # for the default encoder, which does as well with it as with 224
 AUGMENTED_FRAMES = 1000  # unless `views` is given, about this many frames of a collection get augmented views
 
 

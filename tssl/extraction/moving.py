@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tssl.video.histograms import DIRECTIONS, motion_histograms
+from tssl.video.histograms import flow_histograms
 
 _POOL_OF_DIRECTION = (2, 3, 4, 3, 2, 1, 0, 1)  # indices into `cache.streams.POOLS`
 _FAINT = 1e-4  # the mean squared vote of a frame that gets half of the full weight
@@ -21,7 +21,7 @@ def pooled_patches(patches: Tensor, flows: list[np.ndarray], extent: tuple[float
     anything moves. `extent` is the share of the frame's width and height that the patches cover.
     """
     device, side = patches.device, math.isqrt(patches.shape[1])
-    votes = motion_histograms(torch.from_numpy(np.concatenate(flows)).to(device))[:, :DIRECTIONS]
+    votes = flow_histograms(torch.from_numpy(np.concatenate(flows)).to(device)).permute(0, 3, 1, 2)
     votes = torch.stack([rows.mean(0) for rows in votes.split(list(map(len, flows)))])
     zoom = votes.new_tensor([[extent[0], 0, 0], [0, extent[1], 0]]).expand(len(votes), 2, 3)
     grid = F.affine_grid(zoom, [len(votes), 1, side, side], align_corners=False)

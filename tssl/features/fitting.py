@@ -19,7 +19,7 @@ from tssl.temporal.tubes import readout_clips
 
 _WINDOWS, _WINDOW_SECONDS = 768, 2.0
 _CODEBOOK_WINDOWS, _WORDS, _WORD_WIDTH = 200, 64, 48
-_WIDTHS = {"moving": 256, "flow": 128, "order": 128, "agreement": 64}
+_WIDTHS = {"moving": 256, "flow": 128, "order": 128, "layout": 64, "agreement": 64}
 _MIN_WINDOWS_TO_LEARN = 32  # with fewer, there is no agreement and there are no neighbours
 
 

@@ -1,7 +1,7 @@
 """Fusion joins a video's components into the feature that is searched and scored."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +25,13 @@ class Mix:
     adapts: bool = False  # every component but static is scaled by `motion_scale`
     fitted: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)  # a head's, if it has any
 
+    def for_probes(self) -> list[Mix]:
+        """Return mixes with more appearance for a probe to try, since labels may depend on it alone."""
+        if "static" not in self.weights or self.weights.keys() <= {"static", "drift"}:
+            return []
+        others = sum(self.weights.values()) - self.weights["static"]
+        return [replace(self, weights={**self.weights, "static": 2 * others}), Mix({"static": 1.0})]
+
 
 def feature_mixes(head: Head | None, cache: FeatureCache | None) -> dict[str, Mix]:
     """Return the features that can be asked for. Without a head, the cache's streams decide what is fused."""
@@ -38,7 +45,7 @@ def feature_mixes(head: Head | None, cache: FeatureCache | None) -> dict[str, Mi
         }
     if cache is not None and cache.spec.settings.flow:
         moving = {"moving": 1.0} if cache.spec.settings.moving else {}
-        return mixes | {"fused": Mix({"static": 1.0, "flow": 0.5} | moving)}
+        return mixes | {"fused": Mix({"static": 1.0, "layout": 0.5} | moving)}
     # A video model's mean token has the motion in it, and a video of one clip has no drift.
     return mixes | {
         "fused": mixes["static" if cache is not None and cache.spec.encoder.frames > 1 else "drift"]

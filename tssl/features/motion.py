@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tssl.cache.streams import FLOW, MOVING, Track, Tracks
+from tssl.features.layout import layout
 from tssl.features.spans import Components, blocks, row_ranges, signed_root, span_means, unit
 from tssl.temporal.head import Head
-from tssl.temporal.tubes import TUBES_A_CLIP, moving_tubes, readout_clips
+from tssl.temporal.tubes import TUBES_A_CLIP, facing_right, moving_tubes, readout_clips
 
 TUBE_COMPONENTS = ("flow", "order")
 NEIGHBOURS = 5
@@ -34,7 +35,7 @@ def describe(head: Head, flow: np.ndarray, clips: np.ndarray) -> tuple[dict[str,
         clips = np.random.default_rng([head.settings.seed, int(np.abs(flow).sum())]).permuted(clips, axis=1)
     tubes, weights = moving_tubes(torch.from_numpy(flow).to(device), torch.from_numpy(clips).to(device))
     weights[0, 0] += 1e-12  # so that there is always one
-    tubes = tubes[weights > 0]
+    tubes = facing_right(tubes[weights > 0])
     return {
         "flow": tubes.unflatten(1, (-1, 2)).mean(2).flatten(1),
         "order": head.model.read_out(tubes, "order"),
@@ -91,7 +92,7 @@ def directions(pools: np.ndarray, mean_patch: np.ndarray) -> np.ndarray:
 
 def wide_components(head: Head, tracks: Tracks, spans: np.ndarray) -> Components:
     """Return the pooled descriptions of these spans, before they are reduced to their principal axes."""
-    wide = _vlad(head, tracks[FLOW], spans)
+    wide = _vlad(head, tracks[FLOW], spans) | {"layout": layout(tracks[FLOW], spans)}
     if "mean patch" in head.fitted:
         wide["moving"] = directions(span_means(tracks[MOVING], spans), head.fitted["mean patch"])
     return wide

@@ -1,7 +1,6 @@
 """The read-out turns a video's streams into the components of its feature. Only a head needs PyTorch."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import batched
 from typing import TYPE_CHECKING
 
@@ -10,8 +9,9 @@ import numpy as np
 from tssl._core.artefact import PathLike
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
-from tssl.cache.streams import FLOW, MOVING, TOKENS, Track, Tracks
-from tssl.features.spans import WHOLE_VIDEO, Components, joined, row_ranges, span_means, unit
+from tssl.cache.streams import FLOW, MOVING, TOKENS, Tracks
+from tssl.features.layout import layout
+from tssl.features.spans import WHOLE_VIDEO, Components, joined, row_ranges, span_means
 from tssl.temporal.samplers import CLIP_FRAMES, spread_clips
 from tssl.video.clock import on_clock
 
@@ -96,25 +96,11 @@ def token_components(
     return components
 
 
-@dataclass(frozen=True)
-class _CoarseHistograms:
-    """These rows are the root of a flow's speed to the right, left, below and above, on a 4 x 4 grid."""
-
-    flow: Track
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        stored = self.flow.rows[rows]
-        signed = np.concatenate([stored, -stored], axis=1).clip(0)
-        return signed.reshape(len(stored), 4, 4, 7, 4, 7).sum((3, 5)).reshape(len(stored), 64)
-
-
 def _unfitted_components(tracks: Tracks, spans: np.ndarray) -> Components:
     """Return what the flow and the moving patches give without a head."""
     found = {}
     if FLOW in tracks:
-        found["flow"] = unit(
-            np.sqrt(span_means(Track(_CoarseHistograms(tracks[FLOW]), tracks[FLOW].seconds), spans))
-        )
+        found["layout"] = layout(tracks[FLOW], spans)
     if MOVING in tracks:
         pools = span_means(tracks[MOVING], spans).sum(1)
         found["moving"] = pools[:, :-1] / np.maximum(pools[:, -1:], 1e-12)

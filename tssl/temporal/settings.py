@@ -13,7 +13,7 @@ from tssl.temporal.samplers import CLIP_FRAMES, default_window, span_frames
 
 MAX_OUTLIERS = CLIP_FRAMES // 2
 # These need no new training.
-MOTION_SHARES = ("moving_share", "flow_share", "order_share", "agreement_share")
+MOTION_SHARES = ("moving_share", "flow_share", "order_share", "layout_share", "agreement_share")
 READOUT_FIELDS = ("pooling", "temporal_weight", "adapt_weight", "neighbour_weight", *MOTION_SHARES)
 Temperature = Annotated[float, Range(1e-3, 100)]
 
@@ -41,8 +41,7 @@ PAPER_HEAD = _PAPER_MODEL | _PAPER_CLIPS | _PAPER_READOUT | _WITHOUT_OUR_INPUTS 
 _FOR_TOKENS_ALONE = _WITHOUT_OUR_INPUTS | {"change_width": 0}
 _MOTION = {
     "width": 64,
-    "batch": 128,
-    "epochs": 60,
+    "distances": True,
     "temperature": 0.2,
     "temporal_weight": 5.0,
     "adapt_weight": False,
@@ -105,6 +104,7 @@ class TemporalSettings(OptimiserSettings):
     # With `motion`, these and `order_share` divide the temporal feature, up to a common scale.
     moving_share: Share = 0.4  # the patch tokens that move
     flow_share: Share = 0.2  # the tubes themselves
+    layout_share: Share = 0.05  # where things move, and which way
     agreement_share: Share = 0.2  # what appearance and motion say alike
     neighbour_weight: Weight = 0.7  # of the nearest training windows, which are added to the temporal feature
 
@@ -180,5 +180,6 @@ class TemporalOptions(TrainingOptions, total=False):
     adapt_weight: bool
     moving_share: float
     flow_share: float
+    layout_share: float
     agreement_share: float
     neighbour_weight: float

@@ -7,6 +7,7 @@ from typing import Any
 
 from tssl._core.artefact import PathLike, read_manifest
 from tssl._core.errors import SettingError, TsslError
+from tssl._core.progress import SILENT
 from tssl.cache.spec import TokenOptions
 from tssl.encoders.files import VIDEO_MODEL
 from tssl.encoders.video.base import VideoBackbone
@@ -26,6 +27,8 @@ def _head_options(head: Head, options: Mapping[str, Any]) -> dict[str, Any]:
     beside = (head.path / "encoder.json").is_file()  # after joint training, wherever the folder has moved
     tokens = head.manifest["tokens"] | {"encoder": head.path if beside else head.manifest["encoder"]}
     missing = [name for name in TokenOptions.__annotations__ if options.get(name) is None]
+    if head.settings.motion:  # its tokens were sparse, and a classifier's clips need every frame
+        missing = [name for name in missing if name not in ("fps", "frame_step")]
     return {**options} | {name: tokens[name] for name in missing}
 
 
@@ -47,6 +50,10 @@ def starting_point(
         # Read it again, which leaves the caller's head as it is and drops the layers of their own tasks.
         head = Head.load(head.path if isinstance(head, Head) and not head.manifest["model"] else head)
         options = _head_options(head, options)
+    if head is not None and head.settings.motion:
+        note = f"{head.path} reads flow, which a classifier lacks; its encoder is used, with a new head."
+        options.get("progress", SILENT).note(note)
+        head = None
     start = Start.load({**options, "backbone": backbone}, out, load_model)
     if head is not None:
         head.check_fits(start.spec, start.spec.encoder.name)

@@ -37,7 +37,7 @@ def _on_grid(values: np.ndarray) -> np.ndarray:
 
 
 def _warped(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
-    return cv2.remap(picture, _PIXELS + flow, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+    return cv2.remap(picture, _PIXELS + flow, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
 
 
 def camera_motion(flow: np.ndarray) -> np.ndarray:

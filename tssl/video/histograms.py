@@ -1,5 +1,7 @@
 """Histograms of flow (HOF) and of its gradients (MBH) describe the motion in each cell of a frame."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +10,7 @@ from tssl.video.frames import FLOW_UNIT
 
 DIRECTIONS = 8  # clockwise from the right, so 2 is down and 6 is up
 CHANNELS = 3 * DIRECTIONS
-_NOISE = 0.05  # thumbnail pixels a tick; a gradient's floor is half of it
+_NOISE = 0.05  # thumbnail pixels a tick
 
 
 def speeds(stored: Tensor) -> Tensor:
@@ -17,32 +19,38 @@ def speeds(stored: Tensor) -> Tensor:
     return roots * roots.abs()
 
 
-def motion_histograms(stored: Tensor) -> Tensor:
-    """Map stored [tick, 2, 2n, 2n] flow to [tick, 24, n, n]: the flow's 8 directions, then its gradients'.
+@cache
+def _votes(device: torch.device) -> Tensor:
+    """Return a table of what each stored (x, y) adds to the 8 directions.
 
-    Each vector votes for the two directions nearest to it, with the root of its length above the noise.
+    A vector votes for the two directions nearest to it, with the root of its length above the noise.
     """
-    flow, cells, device = speeds(stored), stored.shape[-1] // 2, stored.device
-    padded = F.pad(flow, (1, 1, 1, 1), mode="replicate") / 2
-    right, down = (
-        padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2],
-        padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1],
-    )
-    x, y = torch.cat([flow[:, :1], right], 1), torch.cat([flow[:, 1:], down], 1)
-    floors = flow.new_tensor([_NOISE, _NOISE / 2, _NOISE / 2])[:, None, None]
-    votes = ((x * x + y * y).sqrt_() - floors).clamp_(min=0).sqrt_() / 4
-    turns = torch.atan2(y, x) * (DIRECTIONS / 2 / torch.pi) + DIRECTIONS
-    lower, share = turns.long(), turns.frac()
-    # Each vote is added straight to its place among the [channel, row, column] of the coarser cells.
-    cell = torch.arange(2 * cells, device=device) // 2
-    places = (
-        torch.arange(3, device=device)[:, None, None] * DIRECTIONS * cells**2 + cell[:, None] * cells + cell
-    )
-    histograms = flow.new_zeros(len(flow), CHANNELS * cells**2)
-    for direction, part in ((lower, 1 - share), (lower + 1, share)):
-        index = (direction & (DIRECTIONS - 1)) * cells**2 + places
-        histograms.scatter_add_(1, index.flatten(1), (votes * part).flatten(1))
-    return histograms.view(-1, CHANNELS, cells, cells)
+    x, y = speeds(torch.cartesian_prod(*[torch.arange(-127, 128)] * 2)).T
+    turns = torch.atan2(y, x)[:, None] * DIRECTIONS / (2 * torch.pi) - torch.arange(DIRECTIONS)
+    nearness = 1 - ((turns + DIRECTIONS / 2) % DIRECTIONS - DIRECTIONS / 2).abs()
+    return (nearness.clamp(min=0) * (torch.hypot(x, y)[:, None] - _NOISE).clamp(min=0).sqrt()).to(device)
+
+
+def _histograms(x: Tensor, y: Tensor) -> Tensor:
+    """Map [..., 2n, 2n] stored values to the [..., n, n, 8] mean votes of each 2 x 2 cell."""
+    codes = (x * 255 + y + 127 * 256).int()
+    cells = codes.unflatten(-1, (-1, 2)).unflatten(-3, (-1, 2)).transpose(-2, -3)
+    votes = F.embedding_bag(cells.reshape(-1, 4), _votes(x.device), mode="sum")
+    return votes.view(*cells.shape[:-2], DIRECTIONS) / 4
+
+
+def flow_histograms(stored: Tensor) -> Tensor:
+    """Map stored [tick, 2, 2n, 2n] flow to its [tick, n, n, 8] histograms."""
+    return _histograms(*stored.float().unbind(1))
+
+
+def motion_histograms(padded: Tensor) -> Tensor:
+    """Map stored flow with a margin of one cell to [tick, n, n, 24]: its votes, then its gradients'."""
+    inner, flow = slice(1, -1), speeds(padded)
+    gradients = flow[..., inner, 2:] - flow[..., inner, :-2], flow[..., 2:, inner] - flow[..., :-2, inner]
+    x, y = (g.abs().sqrt_().mul_(FLOW_UNIT).round_().clamp_(max=127).copysign_(g) for g in gradients)
+    boundaries = _histograms(x, y) / 2**0.5  # each difference spans two cells
+    return torch.cat([flow_histograms(padded[..., inner, inner]), *boundaries.unbind(1)], dim=-1)
 
 
 def mirrored(stored: Tensor) -> Tensor:
