@@ -1,4 +1,4 @@
-"""Extraction against the usual loop. Decoding and writing count; start-up is left out on both sides.
+"""DINO on every frame, against the usual loop. Decoding and writing count, and start-up does not.
 
 python benchmarks/extraction.py SHORT_CLIPS_FOLDER --large A_1080P_VIDEO
 """
@@ -9,7 +9,7 @@ import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,9 +27,9 @@ from tssl._core.progress import SILENT
 from tssl.engines.base import Engine
 from tssl.extraction.embedder import stored_engine
 from tssl.video.sources import Source, find_videos
-from tssl.video.writer import write_video
 
 LONG_JOB = 10**6
+EVERY_FRAME = {"encoder": ENCODER, "flow": False}
 
 
 def spread(folder: Path, count: int) -> list[Source]:
@@ -81,8 +81,8 @@ def rate_like(like: Path, sources: list[Source], turn: int) -> float:
     return rate(as_long_job(renamed, like.with_name(f"{like.name}{turn}"), like=like))
 
 
-def engine_rate(engine: Engine, count: int = 400) -> float:
-    crops = torch.randint(256, (count, 224, 224, 3), dtype=torch.uint8)
+def engine_rate(engine: Engine, size: int = 224, count: int = 400) -> float:
+    crops = torch.randint(256, (count, size, size, 3), dtype=torch.uint8)
     engine.embed_all(crops[:8])
     return count / seconds(lambda: engine.embed_all(crops))
 
@@ -103,7 +103,9 @@ def throughput(arguments: Namespace, scratch: Path) -> None:
         ),
     }
     for precision in ("auto", "fp32", *["bf16"] * native):
-        cache = as_long_job(sources, scratch / precision, views=1, fit="crop", precision=precision).cache
+        cache = as_long_job(
+            sources, scratch / precision, views=1, fit="crop", precision=precision, **EVERY_FRAME
+        ).cache
         tokens = np.concatenate([cache.tokens(source.id)[:, 0] for source in sources])
         cosine = torch.cosine_similarity(torch.tensor(tokens).float(), torch.tensor(expected))
         name = f"tssl {precision} ({cache.spec.settings.precision})"
@@ -122,7 +124,7 @@ def throughput(arguments: Namespace, scratch: Path) -> None:
 
 def overhead(arguments: Namespace, scratch: Path) -> None:
     """crops per second as a share of the engine's own rate, with 2 views"""
-    first = as_long_job(spread(arguments.videos, 8), scratch / "first", frame_step=16).cache
+    first = as_long_job(spread(arguments.videos, 8), scratch / "first", frame_step=16, **EVERY_FRAME).cache
     engine = stored_engine(first.spec, first.path / "settings", LONG_JOB, torch.device("cpu"), SILENT)
     inputs = {
         "200 short clips": (spread(arguments.videos, 200), 1),
@@ -130,7 +132,7 @@ def overhead(arguments: Namespace, scratch: Path) -> None:
         "1080p": ([Source(str(copy), arguments.large) for copy in range(6)], 1),
     }
     for number, (name, (sources, step)) in enumerate(inputs.items()):
-        options = {"frame_step": step, "precision": first.spec.settings.precision}
+        options = {"frame_step": step, "precision": first.spec.settings.precision} | EVERY_FRAME
         before = engine_rate(engine)
         real = rate(as_long_job(sources, scratch / str(number), **options))
         own = (before + engine_rate(engine)) / 2
@@ -153,22 +155,6 @@ def startup(arguments: Namespace, scratch: Path) -> None:
             f"; {t['precision']} {t['cosine']:.4f}, centred {t['centred_cosine']:.3f}" for t in trials
         )
         report(precision, f"{took:.1f}{found}")
-
-
-def memory(arguments: Namespace, scratch: Path) -> None:
-    """peak resident MB; the encoder runs at 32 px, which shortens the wait and favours growth"""
-    frames = [frame.pixels for frame in tssl.read_frames(spread(arguments.videos, 1)[0].path)]
-    script = (
-        "import resource, sys, tssl; tssl.extract(sys.argv[1], sys.argv[2], image_size=32, views=1, "
-        "precision='fp32'); print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
-    )
-    peaks = []
-    for minutes in (1, 10):
-        video = scratch / f"{minutes}.mp4"
-        write_video(video, islice(cycle(frames), minutes * 60 * 25))
-        command = [sys.executable, "-c", script, video, scratch / str(minutes)]
-        peaks.append(int(subprocess.check_output(command)) / 1024)
-        report(f"{minutes} min", f"{peaks[-1]:.0f}: {peaks[-1] / peaks[0]:.3f}x")
 
 
 class Frames(torch.utils.data.Dataset):
@@ -201,9 +187,13 @@ def gpu(arguments: Namespace, scratch: Path) -> None:
         tokens = [model(crops.cuda(non_blocking=True)).half().cpu().numpy() for crops in loader]
         np.save(scratch / "tokens.npy", np.concatenate(tokens))
     usual = sum(map(len, tokens)) / (time.perf_counter() - started)
-    ours = rate(tssl.extract(sources, scratch / "cache", encoder=name, views=4))
+    ours = rate(tssl.extract(sources, scratch / "cache", encoder=name, views=4, flow=False))
     report("DataLoader", f"{usual:.0f}")
     report("tssl", f"{ours:.0f}: {ours / usual:.1f}x")
+    done = tssl.extract(sources, scratch / "default")
+    report(
+        "the default recipe, seconds of video a second", f"{done.cache.durations.sum() / done.seconds:.0f}"
+    )
 
 
 if __name__ == "__main__":
@@ -211,4 +201,4 @@ if __name__ == "__main__":
     options.add_argument("videos", type=Path)
     options.add_argument("--large", type=Path, required=True)
     options.add_argument("--clips", type=int, default=16, help="how many clips the throughput is timed on")
-    run_parts(options.parse_args(), throughput, overhead, startup, memory, gpu)
+    run_parts(options.parse_args(), throughput, overhead, startup, gpu)

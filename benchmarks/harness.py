@@ -59,10 +59,10 @@ def seconds(work: Callable[[], object], repeats: int = 1, warm: bool = False) ->
     return statistics.median(times)
 
 
-def cost(*arguments: Any) -> tuple[float, float]:
+def cost(*arguments: Any, program: Path = TSSL) -> tuple[float, float]:
     """The seconds and the peak MB of a tssl command."""
     started, peak = time.perf_counter(), 0.0
-    child = subprocess.Popen([TSSL, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    child = subprocess.Popen([program, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while child.poll() is None:  # the child's own peak: rusage would count this process's too
         found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())
         peak = int(found[1]) / 1024 if found else peak

@@ -57,9 +57,7 @@ def stages(scratch: Path, out: Path) -> dict[str, Callable[[], object]]:
     return {
         "extract": lambda: tssl.extract(scratch / "clips/videos", cache, encoder=scratch / "encoder"),
         "compact": lambda: tssl.compact(cache),
-        "train": lambda: tssl.pretrain_temporal(
-            cache, head, steps=30, width=32, batch=8, change_width=32, holdout=0
-        ),
+        "train": lambda: tssl.pretrain_temporal(cache, head, steps=30, width=32, batch=8, holdout=0),
         "index": lambda: tssl.build_index(cache, out / "index", head, window=0.4),
     }
 

@@ -2,32 +2,43 @@
 
 python benchmarks/quality.py DATA --out FOLDER
 
-DATA holds jhmdb/videos, jhmdb/split{1,2,3}.csv, weizmann and weizmann.csv.
+DATA holds jhmdb/videos, jhmdb/split{1,2,3}.csv, weizmann, weizmann.csv, jigsaws/videos and
+jigsaws/intervals.csv.
 """
 
 import csv
 from argparse import Namespace
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
-from harness import parser, report, run_parts, seconds
+from harness import ENCODER, parser, report, run_parts
+from joblib import Parallel, delayed
 
 import tssl
 from tssl.datasets.table import Row, read_table
+from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE
 from tssl.evaluation.outcome import Outcome
-from tssl.evaluation.protocol import make_protocol
-from tssl.features.fusion import Mix
-from tssl.features.readout import cache_components
+from tssl.evaluation.protocol import Protocol
+from tssl.features.fusion import feature_mixes
+from tssl.features.readout import span_components, tracks_for
+from tssl.temporal.custom import NO_CODE
+from tssl.train.temporal import train_head
 
 HERE = Path(__file__).parent
 SHOWN = ("r1", "linear_top1")
+CONTROLS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "without OFL and TSP": {"ofl": 0, "tsp": 0},
+    "untrained": {"steps": 0},
+    "shuffled frames": {"shuffle_frames": True},
+}
 
 
 def cache_of(arguments: Namespace, name: str) -> tssl.FeatureCache:
-    videos = arguments.data / ("jhmdb/videos" if name == "jhmdb" else name)
+    videos = arguments.data / (name if name == "weizmann" else f"{name}/videos")
     return tssl.extract(videos, arguments.out / name / "cache").cache
 
 
@@ -63,49 +74,53 @@ def recipe(arguments: Namespace, scratch: Path) -> None:
 
 
 def tokens(arguments: Namespace, scratch: Path) -> None:
-    """encoders and fits on the selection clips, by every 4th frame of view 0 and no head"""
-    kinds = {
-        "DINO, whole": {},
-        "DINO, crop": {"fit": "crop"},
-        "DINOv2, whole": {"encoder": "vit_small_patch14_dinov2.lvd142m"},
-    }
+    """encoders, sizes and precisions on the selection clips, with a read-out but no training"""
     variants = {
-        f"{name}, {f}": kind | {"feature": f} for name, kind in kinds.items() for f in ("static", "drift")
+        "DINOv2, 196 px": {},
+        "the same in fp32": {"precision": "fp32"},
+        "DINOv2, 224 px": {"image_size": 224},
+        "DINOv2, 168 px": {"image_size": 168},
+        "DINO, 224 px": {"encoder": ENCODER, "image_size": 224},
     }
     cache, table = cache_of(arguments, "jhmdb"), selection_table(arguments, scratch)
-    show(arguments, cache, table, variants=variants, views=1, frame_step=4)
+    show(arguments, cache, table, variants=variants, views=1, steps=0, seeds=1)
 
 
 def jhmdb(arguments: Namespace, scratch: Path) -> None:
-    """the three splits with a head each: every loss, and the controls"""
-    cache = cache_of(arguments, "jhmdb")
-    show(
-        arguments,
-        cache,
-        splits(arguments),
-        study="losses",
-        variants={"temporal alone": {"feature": "temporal"}},
-    )
+    """the three splits with a head each: the default, and its controls"""
+    show(arguments, cache_of(arguments, "jhmdb"), splits(arguments), variants=CONTROLS)
 
 
-def pooling(arguments: Namespace, scratch: Path) -> None:
-    """R@1 / linear of features with no training, the mean of the three splits"""
-    cache = cache_of(arguments, "jhmdb")
-    protocols = [
-        make_protocol(sorted(read_table(s), key=lambda row: row.video), s) for s in splits(arguments)
-    ]
-    blocks = cache_components(cache, protocols[0].video_ids, None)
-    stored = [cache.tokens(video).astype(np.float32) for video in protocols[0].video_ids]
-    blocks["spread"] = np.stack([video[:, 0].std(0) for video in stored])
-    blocks["views"] = np.stack([video.mean((0, 1)) for video in stored])
-    mixes = {"the mean over all views": {"views": 1.0}} | {
-        f"static + {weight} {block}": {"static": 1.0, block: weight}
-        for block in ("drift", "spread")
-        for weight in (0.5, 1.0)
-    }
-    for name, weights in mixes.items():
-        scores = [Outcome.of(blocks, Mix(weights), protocol).scores() for protocol in protocols]
-        report(name, " / ".join(f"{fmean(score[m] for score in scores):.1f}" for m in SHOWN))
+def streams(arguments: Namespace, scratch: Path) -> None:
+    """what each stream and each part of the read-out adds, on the three splits"""
+    show(arguments, cache_of(arguments, "jhmdb"), splits(arguments), study="streams")
+
+
+def jigsaws(arguments: Namespace, scratch: Path) -> None:
+    """R@1 / linear for the gesture of 2-second windows: each half of the surgeons queries the other"""
+    cache, rows, spans = cache_of(arguments, "jigsaws"), [], {}
+    with (arguments.data / "jigsaws/intervals.csv").open() as file:
+        for interval in sorted(csv.DictReader(file), key=lambda interval: interval["video"]):
+            for start in np.arange(float(interval["start"]), float(interval["end"]) - 1.5, 2.0):
+                spans.setdefault(interval["video"], []).append((start, start + 2))
+                rows.append(Row(interval["video"], interval["label"], "", interval["group"]))
+    first_half = np.isin([row.group for row in rows], sorted({row.group for row in rows})[::2])
+
+    def scores(name: str, seed: int, half: int) -> list[float]:
+        gallery, out = first_half == half, arguments.out / f"jigsaws/{name}-{seed}-{half}"
+        videos = list(
+            {row.video: Row(row.video, group=row.video) for row in compress(rows, gallery)}.values()
+        )
+        head = train_head(cache, out, videos, NO_CODE, CONTROLS[name] | {"seed": seed})
+        tracks = ((tracks_for(cache, video, head), np.array(own)) for video, own in spans.items())
+        components, protocol = span_components(tracks, head), Protocol(rows, [(gallery, ~gallery)], "")
+        outcome = Outcome.of(components, feature_mixes(head, cache)["fused"], protocol)
+        return [outcome.scores()[metric] for metric in SHOWN]
+
+    for name in ("default", "without OFL and TSP", "untrained"):
+        runs = Parallel(-1)(delayed(scores)(name, seed, half) for seed in range(3) for half in range(2))
+        seeds = np.reshape(runs, (3, 2, -1)).mean(1).T
+        report(name, " / ".join(f"{row.mean():.1f} ± {row.std(ddof=1):.1f}" for row in seeds))
 
 
 def weizmann(arguments: Namespace, scratch: Path) -> None:
@@ -151,9 +166,13 @@ def harm(arguments: Namespace, scratch: Path) -> None:
 def stage_one(arguments: Namespace, scratch: Path) -> None:
     """JHMDB split 1 with and without stage one on its train videos; one view, to halve the extraction"""
     table = splits(arguments)[0]
-    tuned = tssl.pretrain_frames(arguments.data / "jhmdb/videos", arguments.out / "encoder", dataset=table)
+    videos, start = (
+        arguments.data / "jhmdb/videos",
+        {"encoder": DEFAULT_ENCODER, "image_size": DEFAULT_IMAGE_SIZE},
+    )
+    tuned = tssl.pretrain_frames(videos, arguments.out / "encoder", dataset=table, **start)
     report("on unseen videos, before and after", f"{tuned.first['unseen']} {tuned.kept['unseen']}")
-    encoders = {"DINO": {}, "stage one": {"encoder": str(tuned.path.absolute())}}
+    encoders = {"DINOv2": {}, "stage one": {"encoder": str(tuned.path.absolute())}}
     variants = {
         f"{name}, {f}": e | {"feature": f} for name, e in encoders.items() for f in ("static", "fused")
     }
@@ -169,25 +188,6 @@ def robustness(arguments: Namespace, scratch: Path) -> None:
         report(name, "; ".join(f"{f} {row['r1']:.1f} ({row['drop']:.1f}%)" for f, row in features.items()))
 
 
-def int8(arguments: Namespace, scratch: Path) -> None:
-    """Weizmann in int8 against the default cache, a head for each of three folds of people"""
-    cache, grid = cache_of(arguments, "weizmann"), {"precision": ["fp32", "int8"]}
-    show(arguments, cache, arguments.data / "weizmann.csv", grid=grid, folds=3)
-
-
-def duration(arguments: Namespace, scratch: Path) -> None:
-    """seconds on JHMDB split 1, from nothing but the cache"""
-    cache, table = cache_of(arguments, "jhmdb"), splits(arguments)[0]
-    report(
-        "the default head",
-        f"{seconds(lambda: tssl.pretrain_temporal(cache, scratch / 'head', dataset=table)):.0f}",
-    )
-    study = seconds(
-        lambda: print(tssl.ablate(cache, table, scratch / "a", study="table2", seeds=1).markdown())
-    )
-    report("Table 2's study, one seed, with its extraction", f"{study:.0f}")
-
-
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("data", type=Path)
@@ -197,11 +197,10 @@ if __name__ == "__main__":
         recipe,
         tokens,
         jhmdb,
-        pooling,
+        streams,
+        jigsaws,
         weizmann,
         harm,
         stage_one,
         robustness,
-        int8,
-        duration,
     )

@@ -126,7 +126,7 @@ def moments(arguments: Namespace, scratch: Path) -> None:
     write_video(scratch / "film.mp4", islice(frames, 600 * 30), 30)
     film = tssl.extract(scratch / "film.mp4", scratch / "cache", like=cache.path, views=1).cache
     index, errors = tssl.build_index(film, scratch / "index", arguments.out / "head"), []
-    for start in rng.integers(film.frame_counts[0] - 60, size=100) / 30:
+    for start in rng.integers(600 * 30 - 60, size=100) / 30:
         excerpt = tssl.read_frames(scratch / "film.mp4", span=(start, start + 2))
         write_video(scratch / "excerpt.mp4", (half_size(frame.pixels) for frame in excerpt), 30)
         errors.append(abs(index.retrieve(scratch / "excerpt.mp4", 1, moments=True)[0].start - start))

@@ -48,7 +48,7 @@ def starts(tmp_path_factory, encoder):
 def clips(tmp_path_factory):
     """18 generated clips of 24 frames under `videos`, and `dataset.csv`."""
     folder = tmp_path_factory.mktemp("clips")
-    write_motion_clips(folder, per_class=3, size=48)
+    write_motion_clips(folder, per_class=3, frames=24, size=48)
     return folder
 
 
@@ -59,4 +59,12 @@ def finished(tmp_path_factory, clips, encoder):
     tssl.run(
         clips / "videos", out, dataset=clips / "dataset.csv", encoder=encoder, precision="fp32", steps=10
     )
+    return out
+
+
+@pytest.fixture(scope="session")
+def dense(tmp_path_factory, clips, encoder):
+    """The same without flow: every frame has tokens, and the head reads them."""
+    out, options = tmp_path_factory.mktemp("dense"), {"precision": "fp32", "flow": False, "steps": 10}
+    tssl.run(clips / "videos", out, dataset=clips / "dataset.csv", encoder=encoder, **options)
     return out

@@ -2,6 +2,7 @@ import signal
 import sys
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pytest
 import timm
@@ -130,8 +131,13 @@ MODELS = {
 
 
 def everything(path):
+    """Return the rows and times of every stream, by video. The tokens' come first."""
     cache = tssl.FeatureCache.open(path)
-    return {v: (cache.tokens(v).tobytes(), cache.timestamps(v).tobytes()) for v in cache.video_ids}
+    readers = [cache.reader(name) for name in reversed(cache.spec.streams)]
+    return {
+        video: tuple(array.tobytes() for r in readers for array in (r.rows(video), r.timestamps(video)))
+        for video in cache.video_ids
+    }
 
 
 BOTH = pytest.mark.parametrize("kind", ["timesformer", "swin"])
@@ -160,3 +166,26 @@ class Recurrent(nn.Module):
 
 def smoothness(model, batch):
     return model(batch.tsp.tokens).diff(dim=1).square().mean()
+
+
+def scene(fps, seconds=1, velocity=(0, 0), pan=(0, 0), seed=0):
+    """Return 112 px frames of a textured square, which is in the middle at half time, on a textured ground.
+
+    `velocity` is the square's in the frame and `pan` is the camera's, in pixels a second.
+    """
+    rng, frames = np.random.default_rng(seed), []
+    ground, skin = (
+        cv2.resize(
+            rng.integers(256, size=(24, 24, 3), dtype=np.uint8), (112, 112), interpolation=cv2.INTER_CUBIC
+        )
+        for _ in range(2)
+    )
+    mask = np.pad(np.ones((36, 36, 3), np.float32), ((38, 38), (38, 38), (0, 0)))
+
+    def moved(picture, by):
+        return cv2.warpAffine(picture, np.c_[np.eye(2), by], (112, 112), borderMode=cv2.BORDER_WRAP)
+
+    for time in np.arange(round(fps * seconds)) / fps - seconds / 2:
+        cover, square = (moved(picture, time * np.array(velocity)) for picture in (mask, skin))
+        frames.append((cover * square + (1 - cover) * moved(ground, -time * np.array(pan))).astype(np.uint8))
+    return frames

@@ -60,19 +60,19 @@ def test_every_descendant_knows_the_videos_of_its_ancestors(tmp_path, clips, enc
     )
 
 
-def test_a_classifier_and_an_index_know_the_videos_of_their_head(tmp_path, clips, finished):
+def test_a_classifier_and_an_index_know_the_videos_of_their_head(tmp_path, clips, dense):
     table = clips / "dataset.csv"
-    head = tssl.pretrain_temporal(finished / "cache", tmp_path / "head", steps=1, holdout=0, **SMALL_HEAD)
+    head = tssl.pretrain_temporal(dense / "cache", tmp_path / "head", steps=1, holdout=0, **SMALL_HEAD)
     tuned = tssl.finetune(clips / "videos", table, tmp_path / "tuned", head=head, **QUICK)
     assert tuned.scores["queries_seen_by_encoder"] == 6
-    tssl.build_index(finished / "cache", tmp_path / "index", head)
+    tssl.build_index(dense / "cache", tmp_path / "index", head)
     (copy,) = tmp_path.glob("index/model-*/head")
-    assert tssl.evaluate(finished / "cache", table, copy)["queries_seen_by_head"] == 6
+    assert tssl.evaluate(dense / "cache", table, copy)["queries_seen_by_head"] == 6
 
 
-def test_a_classifier_is_not_reused_for_a_head_that_pools_differently(tmp_path, clips, finished):
+def test_a_classifier_is_not_reused_for_a_head_that_pools_differently(tmp_path, clips, dense):
     def tune(pooling):
-        head = tssl.pretrain_temporal(finished / "cache", tmp_path / "head", steps=1, pooling=pooling)
+        head = tssl.pretrain_temporal(dense / "cache", tmp_path / "head", steps=1, pooling=pooling)
         return tssl.finetune(clips / "videos", clips / "dataset.csv", tmp_path / "out", head=head, **QUICK)
 
     assert tune("halves") == tune("halves")

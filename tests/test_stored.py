@@ -16,6 +16,7 @@ from tssl._core.artefact import FORMAT
 from tssl.encoders.image import load_encoder
 from tssl.encoders.video.loading import load_model
 from tssl.engines import openvino as openvino_engine
+from tssl.features import fitting
 from tssl.train.run import TrainingRun
 from tssl.video.synthetic import write_motion_clips
 
@@ -25,14 +26,14 @@ MANIFESTS = {"cache": "zarr.json", "head": "head.json", "encoder": "encoder.json
 
 def answers(folder):
     query, cache = folder / "query.mp4", tssl.FeatureCache.open(folder / "cache")
-    index = tssl.VideoIndex.open(folder / "index")
+    index, head = tssl.VideoIndex.open(folder / "index"), tssl.Head.load(folder / "head")
+    tube = np.linspace(0, 2, 8 * 96, dtype=np.float32).reshape(1, 8, 96)
+    clip = tube if head.settings.motion else cache.tokens(VIDEO)[None, :8, 0]
     return {
         "tokens": cache.tokens(VIDEO).astype(float).mean(0).tolist(),
         "by id": [hit.score for hit in index.retrieve(VIDEO)],
         "by file": [hit.score for hit in index.retrieve(query, moments=True)],
-        "head": tssl.Head.load(folder / "head")
-        .embed_clips("order", cache.tokens(VIDEO)[None, :8, 0])
-        .tolist(),
+        "head": head.embed_clips("order", clip).tolist(),
         "labels": sorted(
             tssl.Classifier.load(folder / "classifier").predict(query).chances[query.name].values()
         ),
@@ -46,9 +47,11 @@ def generate(work):
     videos, quick = work / "videos", {"steps": 2, "mixed_precision": False, "keep": "last"}
     encoder = tssl.pretrain_frames(videos, work / "encoder", encoder=start, **quick)
     cache = tssl.extract(videos, work / "cache", encoder=encoder, precision="fp32").cache
-    head = tssl.pretrain_temporal(cache, work / "head", width=8, layers=1, change_width=8, **quick)
+    head = tssl.pretrain_temporal(cache, work / "head", width=8, layers=1, holdout=0, **quick)
     tssl.build_index(cache, work / "index", head)
-    tssl.finetune(videos, work / "dataset.csv", work / "classifier", head=head, **quick)
+    dense = tssl.extract(videos, work / "dense", encoder=encoder, precision="fp32", flow=False).cache
+    small = tssl.pretrain_temporal(dense, work / "small", width=8, layers=1, change_width=8, **quick)
+    tssl.finetune(videos, work / "dataset.csv", work / "classifier", head=small, **quick)
     for name in (*MANIFESTS, "classifier"):
         shutil.copytree(work / name, STORED / str(FORMAT) / name)
     shutil.copy(videos / VIDEO, STORED / str(FORMAT) / "query.mp4")
@@ -164,6 +167,9 @@ def test_a_newer_format_is_refused(tmp_path, kind, read):
 
 
 if __name__ == "__main__":
+    # These keep the stored read-out small, and let six clips fill every part of it.
+    fitting._WIDTHS, fitting._WORDS = dict.fromkeys(fitting._WIDTHS, 4), 4
+    fitting._WORD_WIDTH, fitting._MIN_WINDOWS_TO_LEARN = 4, 6
     generate(Path(sys.argv[1]))
     generate_int8(Path(sys.argv[1]))
     generate_video_models(Path(sys.argv[1]))

@@ -14,7 +14,7 @@ from tssl.ablation.plan import plan_variants, read_plan
 from tssl.ablation.report import summarise
 from tssl.ablation.studies import STUDIES
 
-QUICK = SMALL_HEAD | {"steps": 4, "change_width": 32}
+QUICK = SMALL_HEAD | {"steps": 4}
 
 
 @pytest.fixture
@@ -56,17 +56,21 @@ def test_a_grid_equals_single_runs_and_shares_its_heads(tmp_path, clips, finishe
     assert ablate(grid=grid, seeds=[0, 5]) == result
 
 
-def test_a_study_extracts_the_views_that_it_needs(tmp_path, finished, ablate):
+def test_a_study_extracts_the_views_that_it_needs(tmp_path, ablate):
     result = ablate(study="table2", encoder_steps=2)
     assert list(result.scores) == ["drift", *STUDIES["table2"].variants]
-    tuned, cache = sorted(map(tssl.FeatureCache.open, tmp_path.glob("out/caches/*")), key=lambda c: c.views)
+    tuned, cache, frame_wise = sorted(
+        map(tssl.FeatureCache.open, tmp_path.glob("out/caches/*")),
+        key=lambda c: (c.views, c.spec.settings.augmentation.frame_crop),
+    )
+    assert set(frame_wise.frame_counts) == {24}  # a head of tokens gets every frame
     (folder,) = tmp_path.glob("out/encoders/*")
     assert tuned.spec.encoder.name == str(folder)
     assert len(trained := read_json(folder / "videos.json")) == 12
     assert not any("_02" in video for video in trained)  # the test rows
-    base, video = tssl.FeatureCache.open(finished / "cache"), cache.video_ids[0]
+    video = cache.video_ids[0]
     assert not cache.spec.settings.augmentation.frame_crop
-    assert (cache.tokens(video) == base.tokens(video)).all((0, 2)).tolist() == [True, False]
+    assert (cache.tokens(video) == frame_wise.tokens(video)).all((0, 2)).tolist() == [True, False]
 
 
 def test_stage_one_follows_the_preset_and_each_seed(tmp_path, ablate):
@@ -82,8 +86,8 @@ def test_stage_one_follows_the_preset_and_each_seed(tmp_path, ablate):
 
 def test_a_variant_of_the_tokens_is_compared_on_its_own_cache(tmp_path, ablate):
     ablate(grid={"frame_step": [1, 2]})
-    (cache,) = map(tssl.FeatureCache.open, tmp_path.glob("out/caches/*"))
-    assert set(cache.frame_counts) == {12}
+    caches = map(tssl.FeatureCache.open, tmp_path.glob("out/caches/*"))
+    assert sorted(set(cache.frame_counts).pop() for cache in caches) == [12, 24]
 
 
 def test_folds_never_read_test_rows_or_train_on_their_queries(tmp_path, clips, finished, ablate):
@@ -140,7 +144,7 @@ def test_a_toml_plan(tmp_path):
     (tmp_path / "plan.toml").write_bytes(text.encode())
     plan = read_plan(tmp_path / "plan.toml")
     variants = plan_variants(None, plan["variants"], plan["grid"], plan["set"])
-    assert [(v.name, v.settings.steps, v.settings.ofl, v.settings.skips) for v in variants] == [
+    assert [(v.name, (s := v.settings(True)).steps, s.ofl, s.skips) for v in variants] == [
         ("No OFL, skips=[1, 2]", 5, 0, (1, 2)),
         ("No OFL, skips=[2, 4]", 5, 0, (2, 4)),
     ]

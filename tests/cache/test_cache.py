@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tssl import FeatureCache, TsslError
-from tssl.cache import reader
 from tssl.cache.records import Record, catalogue
 from tssl.cache.writer import CacheWriter, create_cache
 
@@ -31,7 +30,7 @@ def test_interleaved_videos_read_back_across_parts(tmp_path_factory, writes):
     writer.flush()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "_MAX_OPEN_PARTS", 2)
+        patch.setattr("tssl.cache.stream_reader._MAX_OPEN_PARTS", 2)
         cache = FeatureCache.open(path)
         assert cache.video_ids == sorted(expected)
         for video, tokens in expected.items():
@@ -101,7 +100,7 @@ def test_a_new_writer_sweeps_dead_parts_and_leaves_living_ones(tmp_path):
     for video, writer in zip("ab", writers, strict=True):
         writer.begin(video, 0, 0, "", "", "")
         writer.add(video, np.ones((2, 1, 8192)), np.arange(2.0), ends=True)
-    writers[0]._file.close()  # as a kill would
+    writers[0]._streams["tokens"].file.close()  # as a kill would
     with pytest.MonkeyPatch.context() as patch:  # another machine may not see the locks, so it waits
         patch.setattr("tssl.cache.writer._HOST", "other")
         CacheWriter(tmp_path, spec)

@@ -61,11 +61,11 @@ def test_an_altered_table_is_noticed_and_set_aside(made):
 @given(st.integers(1, 9), st.integers(0, 10**6))
 def test_any_flipped_bit_changes_a_token_s_check(dim, seed):
     rng = np.random.default_rng(seed)
-    token = rng.normal(size=(1, dim)).astype("<f2")
+    token = rng.normal(size=(1, 1, dim)).astype("<f2")
     altered = token.copy()
-    altered.view("u1")[0, rng.integers(2 * dim)] ^= np.uint8(1 << rng.integers(8))
-    assert parts.token_checks(altered) != parts.token_checks(token)
-    assert parts.token_checks(0 * abs(token)) != 0  # a zeroed disk block does not pass
+    altered.view("u1")[0, 0, rng.integers(2 * dim)] ^= np.uint8(1 << rng.integers(8))
+    assert parts.row_checks(altered) != parts.row_checks(token)
+    assert parts.row_checks(0 * abs(token)) != 0  # a zeroed disk block does not pass
 
 
 def test_dropping_and_compacting_beside_a_reader(made, monkeypatch, capsys):
@@ -78,9 +78,10 @@ def test_dropping_and_compacting_beside_a_reader(made, monkeypatch, capsys):
     before, reader = everything(cache), FeatureCache.open(cache)
     assert list(before) == ["a.mp4", "d.mp4", "e.mp4"]
     info = tssl.compact(cache).info()
-    assert (info["parts"], info["bytes"], everything(cache)) == (1, 27 * (2 * (96 + 4) + 8), before)
+    assert (info["parts"], everything(cache)) == (3, before)  # a part for each stream
+    assert info["streams"]["tokens"] == info["frames"] * (2 * (96 + 4) + 8)
     assert (
-        reader.gather(np.zeros((9, 1), int), np.arange(9)[:, None], np.arange(2)).tobytes()
+        reader.gather(np.zeros((4, 1), int), np.arange(4)[:, None], np.arange(2)).tobytes()
         == before["a.mp4"][0]
     )
     assert tssl.extract(videos, cache).extracted == ["c.mp4"]

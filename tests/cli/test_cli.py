@@ -35,8 +35,8 @@ def test_the_stages_one_by_one(tmp_path, clips, encoder, capsys):
         "extract", clips / "videos", "--out", cache, "--encoder", encoder, "--views", 3
     )
     info = output("info", cache, "--json")
-    assert (info["videos"], info["frames"], info["views"], info["dim"]) == (18, 18 * 24, 3, 48)
-    assert "24 to 24 a video" in output("info", cache)
+    assert (info["videos"], info["frames"], info["views"], info["dim"]) == (18, 18 * 4, 3, 48)
+    assert "4 to 4 a video" in output("info", cache)
     training = ("--dataset", table, "--steps", 5, "--set", "skips=1,2", "--set", "Pre-Norm=False")
     assert "unseen videos: OFL AP" in output("pretrain-temporal", cache, "--out", head, *training)
     assert (tssl.Head.load(head).settings.skips, tssl.Head.load(head).settings.pre_norm) == ((1, 2), False)

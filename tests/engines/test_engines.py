@@ -65,7 +65,8 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
 
 @pytest.mark.parametrize("name", ["vit_smal_patch16_224.dino", "vit_small_patch16_224.dinoo", "./nowhere"])
 def test_an_unknown_encoder_gets_a_suggestion(name):
-    with pytest.raises(TsslError, match=r"unknown encoder .* such as vit_small_patch16_224\.dino"):
+    nearest = "patch14_dinov2" if "nowhere" in name else r"patch16_224\.dino"
+    with pytest.raises(TsslError, match=f"unknown encoder .* such as vit_small_{nearest}"):
         load_encoder(name)
 
 
@@ -74,7 +75,7 @@ def test_fidelity_sees_lost_change_that_the_plain_cosine_misses():
     scene = 30 * rng.normal(size=(1, 200))
     truth = scene + rng.normal(size=(16, 200))
     cosine, centred = choice.fidelity(scene + rng.normal(size=(16, 200)), truth, [8, 8])
-    assert cosine > choice.MIN_COSINE
+    assert cosine > 0.995
     assert abs(centred) < 0.1
     assert choice.fidelity(truth, truth, [8, 8]) == pytest.approx((1, 1))
 
@@ -120,7 +121,7 @@ def test_auto_takes_the_fastest_faithful_engine(encoder, monkeypatch, int8_noise
 
 def test_auto_falls_back_to_fp32_when_nothing_is_faithful(encoder, monkeypatch):
     monkeypatch.setattr(choice, "_precisions", lambda *_: ["bf16"])
-    monkeypatch.setattr(choice, "MIN_COSINE", 2)
+    monkeypatch.setattr(choice, "_FAITHFUL_TOKENS", (2, 2))
     engine, trials = choice.choose_engine(
         load_encoder(encoder), 32, "auto", CPU, 10**6, None, lambda: [random_crops(8)], Notes()
     )

@@ -159,7 +159,7 @@ def test_a_head_refuses_tokens_of_another_kind(tmp_path, clips, encoder, finishe
 
 
 def test_a_head_from_jhmdb_works_on_weizmann(tmp_path, data):
-    options = {"image_size": 64, "frame_step": 2, "precision": "fp32"}
+    options = {"image_size": 56, "precision": "fp32"}
     jhmdb = tssl.extract(find_videos(data / "jhmdb/videos")[::15], tmp_path / "jhmdb", **options).cache
     head = tssl.pretrain_temporal(jhmdb, tmp_path / "head", steps=100)
     weizmann = tssl.extract(data / "weizmann", tmp_path / "weizmann", like=jhmdb.path, views=1).cache

@@ -23,9 +23,10 @@ def videos(tmp_path):
     return tmp_path / "videos"
 
 
-def timm_pipeline(name, path, step=1):
-    model = timm.create_model(name, pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+def timm_pipeline(name, path, step=1, **arguments):
+    model = timm.create_model(name, pretrained=True, **arguments).eval()
+    size = {"input_size": (3, *model.patch_embed.img_size)}
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model) | size)
     with av.open(str(path)) as container, torch.no_grad():
         images = [transform(f.to_image()) for i, f in enumerate(container.decode(video=0)) if i % step == 0]
         return model.forward_features(torch.stack(images))[:, 0].numpy()
@@ -44,7 +45,8 @@ def test_view_0_is_timm_s_pipeline(tmp_path, videos, encoder):
 def test_view_0_is_timm_s_pipeline_with_real_weights(tmp_path, data, name):
     path = data / "formats" / name
     cache = tssl.extract(path, tmp_path, fit="crop", views=1, frame_step=25, precision="fp32").cache
-    assert cosines(cache.tokens(name)[:, 0], timm_pipeline(cache.spec.encoder.name, path, 25)).min() > 0.999
+    expected = timm_pipeline(cache.spec.encoder.name, path, 25, img_size=196)
+    assert cosines(cache.tokens(name)[:, 0], expected).min() > 0.999
 
 
 def test_each_video_is_decoded_once(tmp_path, videos, encoder, monkeypatch):
@@ -59,7 +61,7 @@ def test_each_video_is_decoded_once(tmp_path, videos, encoder, monkeypatch):
 def test_a_rerun_does_what_is_new_changed_or_failed(tmp_path, videos, encoder, monkeypatch):
     out, notes = tmp_path / "cache", Notes()
     (videos / "bad.mp4").touch()
-    first = tssl.extract(videos, out, encoder=encoder, views=3, progress=notes)
+    first = tssl.extract(videos, out, encoder=encoder, views=3, frame_step=1, progress=notes)
     assert (len(first.extracted), list(first.skipped)) == (3, ["bad.mp4"])
     assert "bad.mp4: the file is empty" in notes.text
     assert "MB on disk" in notes.text
@@ -78,10 +80,10 @@ def test_a_rerun_does_what_is_new_changed_or_failed(tmp_path, videos, encoder, m
 
 def test_an_interrupted_video_resumes_to_the_same_tokens(tmp_path, encoder, monkeypatch):
     video = noise_video(tmp_path / "long.mp4", frames=60)
-    clean = tssl.extract(video, tmp_path / "clean", encoder=encoder).cache
+    clean = tssl.extract(video, tmp_path / "clean", encoder=encoder, flow=False).cache
     monkeypatch.setattr("tssl._core.artefact.SAVE_SECONDS", 0.0)
     with pytest.raises(KeyboardInterrupt):
-        tssl.extract(video, tmp_path / "cache", encoder=encoder, progress=StopAt(40))
+        tssl.extract(video, tmp_path / "cache", encoder=encoder, flow=False, progress=StopAt(20))
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("tssl")]
     assert tssl.FeatureCache.open(tmp_path / "cache").video_ids == []
     resumed = tssl.extract(video, tmp_path / "cache")
@@ -92,7 +94,7 @@ def test_an_interrupted_video_resumes_to_the_same_tokens(tmp_path, encoder, monk
 
 def test_ctrl_c_keeps_what_was_finished(tmp_path, videos, encoder):
     with pytest.raises(KeyboardInterrupt):
-        tssl.extract(videos, tmp_path / "cache", encoder=encoder, progress=StopAt(36))
+        tssl.extract(videos, tmp_path / "cache", encoder=encoder, progress=StopAt(12))
     assert len(tssl.FeatureCache.open(tmp_path / "cache")) == 3
 
 
@@ -102,7 +104,7 @@ def test_other_settings_are_refused_by_name(tmp_path, videos, encoder):
     for options, message in [
         ({"views": 4}, "views 2, not 4"),
         ({"fit": "crop"}, "fit whole, not crop"),
-        ({"fps": 5}, "fps None, not 5"),
+        ({"fps": 5}, "fps 2.0, not 5"),
         ({"encoder": "resnet18.a1_in1k"}, "not resnet18"),
         ({"encoder": save_encoder(tmp_path / "other", seed=1)}, "made with weights"),
     ]:
@@ -115,9 +117,9 @@ def test_like_takes_the_settings_and_reuses_view_0(tmp_path, videos, encoder, mo
     options = {"encoder": encoder, "fit": "crop", "frame_step": 2}
     tssl.extract(videos, tmp_path / "a", **options)
     direct = tssl.extract(videos, tmp_path / "b", views=3, **options).cache
-    embedded, embed = [], TorchEngine.embed
+    embedded, embed = [], TorchEngine.run
     monkeypatch.setattr(
-        TorchEngine, "embed", lambda self, crops: embedded.append(len(crops)) or embed(self, crops)
+        TorchEngine, "run", lambda self, crops: embedded.append(len(crops)) or embed(self, crops)
     )
     copied = tssl.extract(videos, tmp_path / "c", like=tmp_path / "a", views=3).cache
     assert copied.spec == direct.spec
@@ -139,7 +141,7 @@ def test_someone_else_s_folder_is_left_alone(videos, encoder):
 
 
 def test_tokens_that_overflow_are_never_stored(tmp_path, videos, encoder, monkeypatch):
-    monkeypatch.setattr(TorchEngine, "embed", lambda self, crops: np.full((len(crops), 48), 1e6))
+    monkeypatch.setattr(TorchEngine, "run", lambda self, crops: torch.full((len(crops), 17, 48), 1e6))
     result = tssl.extract(videos, tmp_path / "cache", encoder=encoder)
     assert (len(result.cache), len(result.skipped)) == (0, 3)
 

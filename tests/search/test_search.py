@@ -90,7 +90,8 @@ def test_the_weight_moves_from_appearance_to_motion(finished):
         {h.video: h.score for h in index.retrieve(VIDEO, 99, motion=m)} for m in (0, 1, 0.3)
     )
     means = np.stack([cache.tokens(video)[:, 0].astype(float).mean(0) for video in cache.video_ids])
-    means = dict(zip(cache.video_ids, (means - means.mean(0)) / means.std(0), strict=True))
+    trained = means[tssl.Head.load(finished / "head").has_seen(cache, cache.video_ids)]
+    means = dict(zip(cache.video_ids, (means - trained.mean(0)) / trained.std(0), strict=True))
     assert looks == pytest.approx({video: cosines(means[VIDEO], means[video]) for video in looks}, abs=1e-4)
     assert mixed == pytest.approx(
         {video: 0.7 * looks[video] + 0.3 * motion[video] for video in looks}, abs=1e-5
@@ -169,9 +170,7 @@ def test_videos_come_and_go_without_a_rebuild(tmp_path, monkeypatch, most_exact)
     )
     before, read = {video: first.vector(video) for video in first.video_ids}, []
     later = token_cache(tmp_path / "b", dict(list(videos.items())[30:]))
-    monkeypatch.setattr(
-        later, "tokens", lambda video, tokens=later.tokens: read.append(video) or tokens(video)
-    )
+    monkeypatch.setattr(later, "track", lambda video, track=later.track: read.append(video) or track(video))
     index = tssl.build_index(later, tmp_path / "index")
     assert (index.video_ids, len(set(read)), bool(index.videos.store.lists)) == (
         later.video_ids,
@@ -208,9 +207,7 @@ def test_an_interrupted_build_is_invisible_and_resumes(tmp_path, monkeypatch):
         tssl.build_index(cache, tmp_path / "index", window=0, progress=StopAt(128))
     with pytest.raises(TsslError, match="not finished"):
         tssl.VideoIndex.open(tmp_path / "index")
-    monkeypatch.setattr(
-        cache, "tokens", lambda video, tokens=cache.tokens: read.append(video) or tokens(video)
-    )
+    monkeypatch.setattr(cache, "track", lambda video, track=cache.track: read.append(video) or track(video))
     assert tssl.build_index(cache, tmp_path / "index", window=0).retrieve("v007", 300) == clean.retrieve(
         "v007", 300
     )

@@ -68,8 +68,8 @@ def test_test_labels_never_reach_the_weights(tmp_path, fades, encoder):
     assert len({(tmp_path / name / "classifier.safetensors").read_bytes() for name in "ab"}) == 1
 
 
-def test_a_head_brings_its_encoder_and_refuses_another(tmp_path, clips, finished, capsys):
-    arguments = "finetune", clips / "videos", "--dataset", clips / "dataset.csv", "--head", finished / "head"
+def test_a_head_brings_its_encoder_and_refuses_another(tmp_path, clips, dense, capsys):
+    arguments = "finetune", clips / "videos", "--dataset", clips / "dataset.csv", "--head", dense / "head"
     done = command(capsys, *arguments, "--out", tmp_path / "a", "--steps", 2, "--json")
     assert (done.code, json.loads(done.out)["crops"]) == (0, 3)
     refused = command(capsys, *arguments, "--out", tmp_path / "b", "--frame-step", 2)

@@ -46,7 +46,7 @@ def test_awkward_but_ordinary_files_are_extracted(tmp_path, encoder):
     for clutter in ("._single.MP4", "Thumbs.db", "notes.txt"):
         (videos / clutter).write_bytes(b"\0\5")
     (videos / "loop").symlink_to(videos)
-    result = tssl.extract(videos, tmp_path / "cache", encoder=encoder)
+    result = tssl.extract(videos, tmp_path / "cache", encoder=encoder, frame_step=1)
     assert (len(result.extracted), result.skipped) == (7, {})
     np.testing.assert_allclose(result.cache.timestamps("paused.mkv"), [0, 0.04, 2, 2.04])
     for video in result.extracted:
@@ -66,7 +66,7 @@ def test_a_download_cut_short_gives_true_frames_or_none_and_is_redone_when_whole
     whole = noise_video(video := tmp_path / "videos" / name, 60).read_bytes()
     noise_video(tmp_path / "videos/other.mp4")
     video.write_bytes(whole[: len(whole) // 2])
-    first = tssl.extract(video.parent, tmp_path / "cache", encoder=encoder)
+    first = tssl.extract(video.parent, tmp_path / "cache", encoder=encoder, frame_step=1)
     video.write_bytes(whole)
     tokens = tssl.extract(video.parent, tmp_path / "cache").cache.tokens(name)
     assert len(tokens) == 60

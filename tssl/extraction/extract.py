@@ -25,6 +25,8 @@ from tssl.video.sources import Source, find_videos
 if TYPE_CHECKING:
     from tssl.engines.base import Engine
 
+_FRAMES_WORTH_KEEPING = 1000  # of unfinished videos; a cache with fewer, and no whole video, counts as empty
+
 
 @dataclass
 class Extraction:
@@ -59,7 +61,9 @@ def _settled(
     try:
         return cache, spec if cache is None else stored_spec(chosen, cache, like)
     except Contradiction:
-        if cache is None or len(cache) or cache.catalogue.unfinished:
+        if cache is None or len(cache):
+            raise
+        if sum(video.frames for video in cache.catalogue.unfinished.values()) > _FRAMES_WORTH_KEEPING:
             raise
     for reader in stream_readers(cache).values():
         for part in reader.parts.values():
@@ -162,9 +166,11 @@ def extract(
 
     # The engine follows from the whole collection, so that every shard and every resumed run has the same.
     trials: list[Any] = []
-    found = estimate(everything if cache is None else [job.source for job in jobs], wanted)
+    found = estimate(everything, wanted)
     frames = sum(found.frames.values())
-    frames = frames if cache is None else int(cache.frame_counts.sum()) + share.count * frames
+    if cache is not None:
+        frames += sum(v.frames for video, v in cache.catalogue.videos.items() if video not in found.frames)
+        found = estimate([job.source for job in jobs], wanted)
     if spec is None:
         if not found.readable:
             raise TsslError(

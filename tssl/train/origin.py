@@ -50,15 +50,17 @@ def starting_point(
         # Read it again, which leaves the caller's head as it is and drops the layers of their own tasks.
         head = Head.load(head.path if isinstance(head, Head) and not head.manifest["model"] else head)
         options = _head_options(head, options)
-    if head is not None and head.settings.motion:
-        note = f"{head.path} reads flow, which a classifier lacks; its encoder is used, with a new head."
-        options.get("progress", SILENT).note(note)
-        head = None
     start = Start.load({**options, "backbone": backbone}, out, load_model)
     if head is not None:
-        head.check_fits(start.spec, start.spec.encoder.name)
-        inherited = {*start.spec.trained_on, *head.manifest["trained_on"]}
+        inherited = set(start.spec.trained_on)
         inherited.update(head.manifest.get("encoder_trained_on", ()))  # a copy of the encoder may not know
+        if head.settings.motion:
+            note = f"{head.path} reads flow, which a classifier lacks; its encoder is used, with a new head."
+            options.get("progress", SILENT).note(note)
+            head = None
+        else:
+            head.check_fits(start.spec, start.spec.encoder.name)
+            inherited.update(head.manifest["trained_on"])
         start = Start(start.encoder, replace(start.spec, trained_on=tuple(sorted(inherited))))
     if backbone is None and start.encoder.frames == 1:
         return start, head, finetune_settings(None, options)

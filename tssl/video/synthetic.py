@@ -33,7 +33,7 @@ def motion_frames(motion: str, rng: np.random.Generator, frames: int, size: int)
         yield np.asarray(image.reduce(2))
 
 
-def write_motion_clips(folder: Path, per_class: int, frames: int = 24, size: int = 96, seed: int = 0) -> None:
+def write_motion_clips(folder: Path, per_class: int, frames: int = 50, size: int = 96, seed: int = 0) -> None:
     """Write `folder/videos` and their table `folder/dataset.csv`, with a third of them for testing."""
     rows = [("video", "label", "split")]
     for label, motion in enumerate(MOTIONS):

@@ -1,0 +1,129 @@
+"""The default recipe on whole recordings, as commands with their start-up.
+
+python benchmarks/recordings.py DATA [--baseline TSSL] [--keep FOLDER]
+
+DATA holds jigsaws/videos, room, jhmdb/videos and jhmdb/split1.csv. The usual loop is that of extraction.py:
+DINO ViT-S/16 in fp32 on every frame.
+"""
+
+import subprocess
+import sys
+from argparse import Namespace
+from itertools import cycle, islice
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from extraction import LONG_JOB, as_long_job, engine_rate, loop_rate, spread, usual_loop
+from harness import cost, parser, report, run_parts
+
+import tssl
+from tssl._core.progress import SILENT
+from tssl.extraction.embedder import stored_engine
+from tssl.video.reader import header
+from tssl.video.render import resized
+from tssl.video.sources import find_videos
+from tssl.video.writer import write_video
+
+LOOP_BATCH, LOOP_FRAMES = 8, 96
+
+
+def usual_rate(videos: Path, scratch: Path) -> float:
+    """The usual loop's frames a second on the start of three videos. Its own start-up is left out."""
+    sources = spread(videos, 3)
+    usual_loop(sources[0].path, scratch, LOOP_BATCH, limit=LOOP_BATCH)
+    return loop_rate(sources, scratch, batch=LOOP_BATCH, limit=LOOP_FRAMES)
+
+
+def jigsaws(arguments: Namespace, scratch: Path) -> None:
+    """`tssl extract` in frames of video a second, between two timings of the usual loop; and its disk"""
+    videos, out = arguments.data / "jigsaws/videos", (arguments.keep or scratch) / "jigsaws/cache"
+    frames, fps = np.array([header(source.path) for source in find_videos(videos)]).T
+    before = usual_rate(videos, scratch)
+    took, _ = cost("extract", videos, "--out", out)
+    usual, ours, hours = (
+        (before + usual_rate(videos, scratch)) / 2,
+        frames.sum() / took,
+        sum(frames / fps) / 3600,
+    )
+    report("the usual loop", f"{usual:.1f}")
+    report(
+        f"tssl, {took:.0f} s", f"{ours:.0f}: {ours / usual:.1f}x, and {3600 * hours / took:.1f}x real time"
+    )
+    size = sum(file.stat().st_size for file in out.glob("*/*/*/c*") if "settings" not in file.parts)
+    report("MB for an hour, beside the int8 model", f"{size / 1e6 / hours:.0f}")
+
+
+def engine(arguments: Namespace, scratch: Path) -> None:
+    """crops a second of the default engine alone, in turns with the usual loop"""
+    videos = arguments.data / "jhmdb/videos"
+    cache = as_long_job(spread(videos, 28), scratch / "cache").cache
+    made = stored_engine(cache.spec, cache.path / "settings", LONG_JOB, torch.device("cpu"), SILENT)
+    size = cache.spec.encoder.image_size
+    ours, usual = np.array([(engine_rate(made, size), usual_rate(videos, scratch)) for _ in range(3)]).T
+    report(str(made), f"{np.median(ours):.1f} against {np.median(usual):.1f}: {np.median(ours / usual):.1f}x")
+
+
+def busy_frames(arguments: Namespace, count: int) -> list[np.ndarray]:
+    sources = spread(arguments.data / "jhmdb/videos", count // 10)
+    frames = (frame.pixels for source in sources for frame in tssl.read_frames(source.path))
+    return [resized(pixels, 240, 320) for pixels in islice(frames, count)]
+
+
+def idle(arguments: Namespace, scratch: Path) -> None:
+    """four minutes of a room against joined JHMDB clips of the same size and length"""
+    (busy := scratch / "busy").mkdir()
+    frames = busy_frames(arguments, 6000)
+    for number in range(4):
+        write_video(busy / f"{number}.mp4", frames[1500 * number : 1500 * (number + 1)])
+    script = "import sys, tssl; r = tssl.extract(*sys.argv[1:]); print(r.crops, r.seconds, r.startup_seconds)"
+    figures = []
+    for videos in (busy, arguments.data / "room"):
+        printed = subprocess.check_output(
+            [sys.executable, "-c", script, videos, scratch / f"{videos.name}-cache"]
+        )
+        crops, working, starting = map(float, printed.split())
+        figures.append((crops, working, working + starting))
+        report(videos.name, f"{crops:.0f} crops in {working:.1f} s, after {starting:.1f} s of start-up")
+    crops, working, whole = np.divide(*figures)
+    report("the room is faster by", f"{whole:.1f}x; {working:.1f}x without start-up; {crops:.1f}x in crops")
+
+
+def memory(arguments: Namespace, scratch: Path) -> None:
+    """peak MB of `tssl extract` on one video; the encoder runs at 28 px, which shortens the wait"""
+    write_video(minute := scratch / "1.mp4", islice(cycle(busy_frames(arguments, 300)), 1500))
+    with av.open(scratch / "60.mp4", "w") as hour:  # the same packets, 60 times
+        for turn in range(60):
+            with av.open(minute) as source:
+                stream = hour.streams[0] if turn else hour.add_stream_from_template(source.streams[0])
+                for packet in filter(lambda packet: packet.size, source.demux()):
+                    shift = round(60 * turn / packet.time_base)
+                    packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                    hour.mux(packet)
+    peaks, options = [], ("--image-size", "28", "--precision", "int8")
+    for name in ("1", "60"):
+        peaks.append(cost("extract", scratch / f"{name}.mp4", "--out", scratch / name, *options)[1])
+        report(f"{name} min", f"{peaks[-1]:.0f}: {peaks[-1] / peaks[0]:.3f}x")
+
+
+def whole_run(arguments: Namespace, scratch: Path) -> None:
+    """seconds of `tssl run`, and of the same by another version's command if `--baseline` names one"""
+    inputs = {
+        "jhmdb": [arguments.data / "jhmdb/videos", "--dataset", arguments.data / "jhmdb/split1.csv"],
+        "jigsaws": [arguments.data / "jigsaws/videos"],
+    }
+    for name, given in inputs.items():
+        ours, _ = cost("run", *given, "--out", (arguments.keep or scratch) / f"{name}-run")
+        report(name, f"{ours:.0f}")
+        if arguments.baseline:
+            other, _ = cost("run", *given, "--out", scratch / f"{name}-baseline", program=arguments.baseline)
+            report(f"{name}, the baseline", f"{other:.0f}: {other / ours:.1f}x")
+
+
+if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("data", type=Path)
+    options.add_argument("--baseline", type=Path, help="the `tssl` command of another version")
+    options.add_argument("--keep", type=Path, help="a new folder that keeps the caches and runs")
+    run_parts(options.parse_args(), jigsaws, engine, idle, memory, whole_run)
