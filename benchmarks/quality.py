@@ -18,6 +18,7 @@ from harness import ENCODER, parser, report, run_parts
 from joblib import Parallel, delayed
 
 import tssl
+from tssl.ablation.studies import STUDIES
 from tssl.datasets.table import Row, read_table
 from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE
 from tssl.evaluation.outcome import Outcome
@@ -34,6 +35,7 @@ CONTROLS: dict[str, dict[str, Any]] = {
     "without OFL and TSP": {"ofl": 0, "tsp": 0},
     "untrained": {"steps": 0},
     "shuffled frames": {"shuffle_frames": True},
+    "the plain mix": STUDIES["streams"].variants["all streams, no transformer"] | {"steps": 0},
 }
 
 
@@ -92,8 +94,8 @@ def jhmdb(arguments: Namespace, scratch: Path) -> None:
 
 
 def streams(arguments: Namespace, scratch: Path) -> None:
-    """what each stream and each part of the read-out adds, on the three splits"""
-    show(arguments, cache_of(arguments, "jhmdb"), splits(arguments), study="streams")
+    """what each stream and each part of the read-out adds, on the three splits with one seed"""
+    show(arguments, cache_of(arguments, "jhmdb"), splits(arguments), study="streams", seeds=1)
 
 
 def jigsaws(arguments: Namespace, scratch: Path) -> None:
