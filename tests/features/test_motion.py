@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers import cosines, scene
@@ -96,3 +98,25 @@ def test_the_probe_ignores_motion_where_appearance_decides():
     )
     assert fused["r1"] < static["r1"] - 20
     assert fused["linear_top1"] >= static["linear_top1"] - 2
+
+
+@pytest.mark.parametrize(("mean", "expected"), [(0, 0.5), (1, 1), (3, 5), (100, 5)])
+def test_motion_counts_more_where_all_videos_show_one_scene(finished, mean, expected):
+    head = tssl.Head.load(finished / "head")
+    head.fitted["static statistics"] = np.array([[mean] * 48, [1] * 48], np.float32)
+    fixed = replace(head, settings=replace(head.settings, adapt_weight=False)).component_shares()
+    ratios = {name: weight / fixed[name] for name, weight in head.component_shares().items()}
+    assert ratios == pytest.approx({"moving": 1} | dict.fromkeys(("flow", "order", "layout"), expected))
+
+
+def test_a_probe_tells_left_from_right(tmp_path, encoder):
+    rows = ["video,label,split"]
+    for number in range(24):
+        way, speed = ("left", "right")[number % 2], 20 + number
+        frames = scene(15, velocity=(speed * (1 if way == "right" else -1), 0), seed=number)
+        write_video(tmp_path / f"videos/{number}.mp4", frames, 15)
+        rows.append(f"{number}.mp4,{way},{'train' if number < 16 else 'test'}")
+    (table := tmp_path / "table.csv").write_text("\n".join(rows))
+    cache = tssl.extract(tmp_path / "videos", tmp_path / "cache", encoder=encoder, views=1).cache
+    head = tssl.pretrain_temporal(cache, tmp_path / "head", dataset=table, steps=0)
+    assert tssl.evaluate(cache, table, head)["features"]["fused"]["linear_top1"] == 100

@@ -26,11 +26,15 @@ class Mix:
     fitted: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)  # a head's, if it has any
 
     def for_probes(self) -> list[Mix]:
-        """Return mixes with more appearance for a probe to try, since labels may depend on it alone."""
+        """Return other mixes for a probe to try, since labels may depend on appearance or direction alone."""
         if "static" not in self.weights or self.weights.keys() <= {"static", "drift"}:
             return []
         others = sum(self.weights.values()) - self.weights["static"]
-        return [replace(self, weights={**self.weights, "static": 2 * others}), Mix({"static": 1.0})]
+        raised = {"static": 2 * others} | ({"layout": others / 2} if "layout" in self.weights else {})
+        return [
+            *(replace(self, weights={**self.weights, n: w}) for n, w in raised.items()),
+            Mix({"static": 1.0}),
+        ]
 
 
 def feature_mixes(head: Head | None, cache: FeatureCache | None) -> dict[str, Mix]:
@@ -41,7 +45,7 @@ def feature_mixes(head: Head | None, cache: FeatureCache | None) -> dict[str, Mi
         fused = {"static": 1.0} | {name: share * settings.temporal_weight for name, share in shares.items()}
         return mixes | {
             "temporal": Mix(shares, False, head.fitted),
-            "fused": Mix(fused, settings.adapt_weight, head.fitted),
+            "fused": Mix(fused, settings.adapt_weight and not settings.motion, head.fitted),
         }
     if cache is not None and cache.spec.settings.flow:
         moving = {"moving": 1.0} if cache.spec.settings.moving else {}

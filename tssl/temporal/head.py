@@ -31,6 +31,7 @@ from tssl.temporal.settings import MOTION_SHARES, TemporalSettings
 from tssl.temporal.tasks.base import PretextTask
 
 WEIGHTS = "head.safetensors"
+_LEAST_VARIETY = 0.1  # so that appearance always counts for something
 
 
 def write_weights(path: Path, model: torch.nn.Module) -> str:
@@ -162,6 +163,16 @@ class Head:
         tokens = torch.from_numpy(clips).to(next(self.model.parameters()).device).float()
         return self.model.read_out(tokens, component).cpu().numpy()
 
+    def _appearance_scale(self) -> float:
+        """Return how much appearance counts against motion, by the share of the static energy that varies.
+
+        If the training videos all show one scene, the differences in appearance that remain rarely matter.
+        """
+        if not (self.settings.adapt_weight and "static statistics" in self.fitted):
+            return 1.0
+        constant, varying = np.square(self.fitted["static statistics"]).sum(1).tolist()
+        return 2 * max(_LEAST_VARIETY, varying / (constant + varying))
+
     def component_shares(self) -> dict[str, float]:
         """Return each component's share of the temporal feature, leaving out one that no loss trained."""
         settings, own_loss = self.settings, self.manifest["loss"] or self.manifest.get("tasks")
@@ -170,7 +181,11 @@ class Head:
             shares = {
                 name: share for name, share in shares.items() if share and f"{name} axes" in self.fitted
             }
-            return {name: share / sum(shares.values()) for name, share in shares.items()} or {"order": 1.0}
+            total, scale = sum(shares.values()), self._appearance_scale()
+            shares = {
+                name: share / total / (1 if name == MOVING else scale) for name, share in shares.items()
+            }
+            return shares or {"order": 1.0}
         if not settings.change_width or not settings.contrast:
             return {"order": 1.0}
         if not (own_loss or any(task.weight for task in self.model.tasks)):

@@ -39,13 +39,7 @@ PAPER_HEAD = _PAPER_MODEL | _PAPER_CLIPS | _PAPER_READOUT | _WITHOUT_OUR_INPUTS 
 
 # These replace the class's defaults where the head reads tubes of flow.
 _FOR_TOKENS_ALONE = _WITHOUT_OUR_INPUTS | {"change_width": 0}
-_MOTION = {
-    "width": 64,
-    "distances": True,
-    "temperature": 0.2,
-    "temporal_weight": 5.0,
-    "adapt_weight": False,
-}
+_MOTION = {"width": 64, "distances": True, "temperature": 0.2, "temporal_weight": 5.0}
 
 
 def fitting_skips(skips: tuple[int, ...], lengths: np.ndarray) -> tuple[int, ...]:
@@ -100,11 +94,11 @@ class TemporalSettings(OptimiserSettings):
     pooling: Literal["mean", "halves"] = "halves"
     temporal_weight: Weight = 3.0  # against static's 1
     order_share: Share = 0.2  # the transformer's share of the temporal feature; the change layer has the rest
-    adapt_weight: bool = True  # scale temporal_weight by how much the collection's videos move
+    adapt_weight: bool = True  # give motion more weight where the videos differ less in appearance
     # With `motion`, these and `order_share` divide the temporal feature, up to a common scale.
     moving_share: Share = 0.4  # the patch tokens that move
     flow_share: Share = 0.2  # the tubes themselves
-    layout_share: Share = 0.05  # where things move, and which way
+    layout_share: Share = 0.02  # where things move, and which way
     agreement_share: Share = 0.2  # what appearance and motion say alike
     neighbour_weight: Weight = 0.7  # of the nearest training windows, which are added to the temporal feature
 
