@@ -2,8 +2,8 @@
 
 python benchmarks/recordings.py DATA [--baseline TSSL] [--keep FOLDER]
 
-DATA holds jigsaws/videos, room, jhmdb/videos and jhmdb/split1.csv. The usual loop is that of extraction.py:
-DINO ViT-S/16 in fp32 on every frame.
+DATA holds jigsaws/videos, room, formats, jhmdb/videos and jhmdb/split1.csv. The usual loop is that of
+extraction.py: DINO ViT-S/16 in fp32 on every frame.
 """
 
 import subprocess
@@ -16,11 +16,12 @@ import av
 import numpy as np
 import torch
 from extraction import LONG_JOB, as_long_job, engine_rate, loop_rate, spread, usual_loop
-from harness import cost, parser, report, run_parts
+from harness import cost, parser, report, run_parts, seconds
 
 import tssl
 from tssl._core.progress import SILENT
 from tssl.extraction.embedder import stored_engine
+from tssl.extraction.frames import kept_frames
 from tssl.video.reader import header
 from tssl.video.render import resized
 from tssl.video.sources import find_videos
@@ -63,6 +64,18 @@ def engine(arguments: Namespace, scratch: Path) -> None:
     size = cache.spec.encoder.image_size
     ours, usual = np.array([(engine_rate(made, size), usual_rate(videos, scratch)) for _ in range(3)]).T
     report(str(made), f"{np.median(ours):.1f} against {np.median(usual):.1f}: {np.median(ours / usual):.1f}x")
+
+
+def decoding(arguments: Namespace, scratch: Path) -> None:
+    """seconds of video that one core decodes in a second, with flow: this is what must keep a GPU fed"""
+    spec = tssl.extract(spread(arguments.data / "jhmdb/videos", 1), scratch / "cache").cache.spec
+    for path in (
+        find_videos(arguments.data / "jigsaws/videos")[0].path,
+        arguments.data / "formats/vp9_1080p.webm",
+    ):
+        frames, fps = header(path)
+        took = seconds(lambda path=path: list(kept_frames(path, spec, threads=1)), 3, warm=True)
+        report(path.name, f"{frames / fps / took:.1f}")
 
 
 def busy_frames(arguments: Namespace, count: int) -> list[np.ndarray]:
@@ -126,4 +139,4 @@ if __name__ == "__main__":
     options.add_argument("data", type=Path)
     options.add_argument("--baseline", type=Path, help="the `tssl` command of another version")
     options.add_argument("--keep", type=Path, help="a new folder that keeps the caches and runs")
-    run_parts(options.parse_args(), jigsaws, engine, idle, memory, whole_run)
+    run_parts(options.parse_args(), jigsaws, engine, decoding, idle, memory, whole_run)

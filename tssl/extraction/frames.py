@@ -23,6 +23,7 @@ from tssl.video.reader import frames_at, header, lazy_frames
 
 MIN_FRAMES = 4  # that a very short clip gets
 _LONGEST_STILL = 10.0  # seconds, after which even an unchanged frame is encoded
+_PATIENCE = 2.0  # seconds that the faintest change waits to be encoded; one twice as strong waits half
 _REACH = 0.2  # seconds before and after a frame, whose flow says which of its patches move
 _ROWS_AT_ONCE = 128
 WHOLE = (0.0, math.inf)
@@ -140,8 +141,9 @@ def kept_frames(
         picture = _pictures(path, settings, seconds, pixels)
         if (tick := tick_of(index, seconds)) > last_tick:
             # A frame is compared with the last one that was encoded, so that a slow change adds up.
-            may_skip = settings.adaptive and encoded and seconds - encoded[1] < _LONGEST_STILL
-            if not may_skip or changed(encoded[2](small=True), picture(small=True)):
+            waited = seconds - encoded[1] if settings.adaptive and encoded else _LONGEST_STILL
+            margin = max(1.0, _PATIENCE / max(0.5, waited)) if count >= MIN_FRAMES else 1.0
+            if waited >= _LONGEST_STILL or changed(encoded[2](small=True), picture(small=True), margin):
                 encoded = count, seconds, picture
             if count >= skip:
                 number = encoded[0]

@@ -35,7 +35,7 @@ type Video = tuple[np.ndarray, np.ndarray]  # tokens and seconds
 class Duplicate:
     video: str  # the shorter of the two
     other: str
-    score: float  # the cosine of their changes
+    score: float  # the cosine of their changes, which is squared if it is of flow
     offset: float  # the second of `other` at which `video` starts
     leak: str = ""  # such as "test/train", where a table has the two in different splits
 
@@ -170,6 +170,8 @@ def find_duplicates(
             if (short, long) not in pairs:
                 tokens = _changing(cache, short), _changing(cache, long)
                 score, offset = compare(*tokens, here, there, similarity)
+                if cache.spec.settings.timed_by_flow:  # a repeated action has more alike flow than tokens
+                    score *= abs(score)
                 if score >= threshold:
                     pairs[short, long] = score, offset
 

@@ -24,12 +24,12 @@ def _gain(picture: np.ndarray) -> float:
     return min(_MAX_GAIN, max(1.0, _CONTRAST / (float(cv2.meanStdDev(picture)[1].max()) + 1e-3)))
 
 
-def changed(before: np.ndarray, after: np.ndarray) -> bool:
-    """Return whether two RGB thumbnails differ anywhere by more than their noise."""
+def changed(before: np.ndarray, after: np.ndarray, margin: float = 1.0) -> bool:
+    """Return whether two RGB thumbnails differ anywhere by more than their noise and `margin` flickers."""
     difference = cv2.subtract(after, before, dtype=cv2.CV_32F)
     smooth = cv2.blur(difference, (3, 3))
     noise = cv2.norm(difference, smooth, cv2.NORM_L1) / difference.size
-    return cv2.norm(smooth, cv2.NORM_INF) > max(2.0, _LEAST_CHANGE / _gain(before)) + 3 * noise
+    return cv2.norm(smooth, cv2.NORM_INF) > margin * max(2.0, _LEAST_CHANGE / _gain(before)) + 3 * noise
 
 
 def _on_grid(values: np.ndarray) -> np.ndarray:
