@@ -165,7 +165,7 @@ class Recurrent(nn.Module):
 
 
 def smoothness(model, batch):
-    return model(batch.tsp.tokens).diff(dim=1).square().mean()
+    return model(batch.ofl.tokens).diff(dim=1).square().mean()
 
 
 def scene(fps, seconds=1, velocity=(0, 0), pan=(0, 0), seed=0):

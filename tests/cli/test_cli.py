@@ -67,6 +67,7 @@ def test_run_skips_bad_files_resumes_and_follows_new_videos(tmp_path, clips, enc
 
 
 def test_the_demo_says_that_it_is_synthetic_and_motion_wins(tmp_path, encoder, capsys):
+    tssl.synthetic_clips(tmp_path / "synthetic", per_class=6)  # fewer than it would make itself
     done = command(capsys, "demo", "--out", tmp_path, "--encoder", encoder)
     assert (done.code, "synthetic" in done.out) == (0, True)
     features = json.loads((tmp_path / "scores.json").read_text())["features"]

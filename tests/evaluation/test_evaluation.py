@@ -158,8 +158,11 @@ def test_a_head_refuses_tokens_of_another_kind(tmp_path, clips, encoder, finishe
         tssl.evaluate(other, clips / "dataset.csv", finished / "head")
 
 
-def test_a_head_from_jhmdb_works_on_weizmann(tmp_path, data):
-    options = {"image_size": 56, "precision": "fp32"}
+def test_a_head_from_jhmdb_works_on_weizmann(tmp_path, data, encoder):
+    options = {
+        "encoder": encoder,
+        "precision": "fp32",
+    }  # its weights are random, so the flow must do the work
     jhmdb = tssl.extract(find_videos(data / "jhmdb/videos")[::15], tmp_path / "jhmdb", **options).cache
     head = tssl.pretrain_temporal(jhmdb, tmp_path / "head", steps=100)
     weizmann = tssl.extract(data / "weizmann", tmp_path / "weizmann", like=jhmdb.path, views=1).cache
@@ -167,7 +170,7 @@ def test_a_head_from_jhmdb_works_on_weizmann(tmp_path, data):
     assert scores["pretext"]["videos"] == 90
     assert scores["pretext"]["tsp_top1"] > scores["pretext"]["tsp_chance"] + 2
     static, fused = (scores["features"][name] for name in ("static", "fused"))
-    assert fused["r1"] + fused["linear_top1"] > static["r1"] + static["linear_top1"] > 100
+    assert fused["r1"] + fused["linear_top1"] > static["r1"] + static["linear_top1"] + 60
 
 
 def test_drawing_the_maps_prints_nothing():
