@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/tssl demo
 
 test: .venv/installed lint
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed node_modules/installed
 	$(BIN)/ruff check .
