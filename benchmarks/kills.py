@@ -15,6 +15,8 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -68,16 +70,22 @@ def check(out: Path, clean: Path, finished: bool) -> None:
     if (out / "cache/settings").exists() or finished:
         cache = tssl.FeatureCache.open(out / "cache")
         assert tssl.verify(cache.path).sound
-        assert all((cache.tokens(video) == expected.tokens(video)).all() for video in cache.video_ids)
+        for stream, video in product(cache.spec.streams, cache.video_ids):
+            assert (cache.reader(stream).rows(video) == expected.reader(stream).rows(video)).all(), stream
         assert cache.video_ids == expected.video_ids or not finished
-    for read in (
-        lambda run: tssl.Head.load(run / "head").manifest["weights"],
-        lambda run: [
-            tssl.retrieve(expected.video_ids[0], run / "index", 99, moments=m) for m in (False, True)
-        ],
-    ):
+
+    def head() -> None:
+        ours, theirs = (tssl.Head.load(run / "head").manifest for run in (out, clean))
+        assert (ours["weights"], ours["readout"]) == (theirs["weights"], theirs["readout"])
+
+    def index() -> None:
+        for moments in (False, True):
+            query = partial(tssl.retrieve, expected.video_ids[0], k=99, moments=moments)
+            assert query(out / "index") == query(clean / "index")
+
+    for compare in (head, index):
         try:
-            assert read(out) == read(clean)
+            compare()
         except tssl.TsslError as error:
             assert not finished and "damaged" not in str(error)  # noqa: PT017, PT018
 

@@ -101,11 +101,14 @@ class SubIndexBuilder:
                     window_spans(0, self.window_seconds, np.arange(count)),
                 )
 
-        ends = np.cumsum(self.counts[self.cache.positions(videos)]) // (_VIDEOS_AT_ONCE * 16)
-        cuts = np.union1d(np.flatnonzero(np.diff(ends)) + 1, range(0, len(videos), _VIDEOS_AT_ONCE)).tolist()
+        # A group depends only on where it starts, so a resumed build has the same batches and rounds alike.
+        ends, cuts = np.append(0, np.cumsum(self.counts[self.cache.positions(videos)])), [0]
+        while (start := cuts[-1]) < len(videos):
+            full = int(np.searchsorted(ends, ends[start] + 16 * _VIDEOS_AT_ONCE))
+            cuts.append(min(full, start + _VIDEOS_AT_ONCE, len(videos)))
         label = "Indexing moments" if self.window_seconds else "Indexing"
         with Phase(self.progress, label, "videos", len(videos)) as phase:
-            for start, stop in pairwise([*map(int, cuts), len(videos)]):
+            for start, stop in pairwise(cuts):
                 group = videos[start:stop]
                 yield group, span_components(rows(group), self.head)
                 phase.advance(len(group))
