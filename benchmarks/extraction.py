@@ -141,20 +141,20 @@ def overhead(arguments: Namespace, scratch: Path) -> None:
 
 def startup(arguments: Namespace, scratch: Path) -> None:
     """seconds from starting Python to the first frame, with the weights on disk"""
-    for precision in ("auto", "int8"):
-        script = (
-            "import os, sys, tssl\n"
-            "class Stop(tssl.Progress):\n"
-            "    def start(self, *_): os._exit(0)\n"
-            "tssl.extract(sys.argv[1], sys.argv[2], precision=sys.argv[3], progress=Stop())"
-        )
-        command = [sys.executable, "-c", script, arguments.videos, scratch / precision, precision]
-        took = seconds(partial(subprocess.run, command, check=True))
-        trials = tssl.FeatureCache.open(scratch / precision).trials
-        found = "".join(
-            f"; {t['precision']} {t['cosine']:.4f}, centred {t['centred_cosine']:.3f}" for t in trials
-        )
-        report(precision, f"{took:.1f}{found}")
+    script = (
+        "import os, sys, tssl\n"
+        "class Stop(tssl.Progress):\n"
+        "    def start(self, *_): os._exit(0)\n"
+        "tssl.extract(*sys.argv[1:3], **eval(sys.argv[3]), progress=Stop())"
+    )
+    for name, options in (("the default", {}), ("DINO on every frame", EVERY_FRAME)):
+        times = []
+        for turn in range(3):
+            out = scratch / f"{name} {turn}"
+            command = [sys.executable, "-c", script, arguments.videos, out, repr(options)]
+            times.append(seconds(partial(subprocess.run, command, check=True)))
+        trial = "{precision}, cosine {cosine:.4f}".format(**tssl.FeatureCache.open(out).trials[-1])
+        report(name, f"{np.median(times):.1f} ({min(times):.1f} to {max(times):.1f}); {trial}")
 
 
 class Frames(torch.utils.data.Dataset):

@@ -66,7 +66,7 @@ class Fitting:
 class Extraction:
     views: Views = None
     flow: Annotated[bool | None, _tokens("Store motion. Without it, every frame is encoded.", "flow")] = None
-    precision: Annotated[Precision | None, _tokens("auto is the fastest that stays faithful.", "auto")] = None
+    precision: Annotated[Precision | None, _tokens("auto is the lowest that stays faithful.", "auto")] = None
     decoder: Annotated[Decoder | None, _tokens("decord is an extra.", "pyav")] = None
 
 

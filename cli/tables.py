@@ -150,8 +150,7 @@ def show_info(info: dict[str, Any]) -> None:
         lines |= {"views": str(info["views"]), "sampling": "", "precision": ""}
     for trial in info["trials"]:
         lines[f"tried {trial['precision']}"] = (
-            f"{trial['crops_per_second']:,.0f} crops/s, cosine {trial['cosine']:.4f}, "
-            f"{trial['centred_cosine']:.3f} without their mean"
+            "cosine to fp32 {cosine:.4f}, {centred_cosine:.3f} without the mean".format(**trial)
         )
     for name, text in lines.items():
         if text:

@@ -81,42 +81,41 @@ def test_fidelity_sees_lost_change_that_the_plain_cosine_misses():
 
 
 @pytest.mark.parametrize(
-    ("bf16", "crops", "expected"),
+    ("bf16", "int8", "crops", "expected"),
     [
-        (True, 10**6, ["bf16", "int8"]),
-        (True, 1000, ["bf16"]),
-        (True, 50, ["fp32"]),
-        (False, 10**6, ["fp32", "int8"]),
-        (False, 1000, ["fp32"]),
+        (True, True, 10**6, ["int8", "bf16"]),
+        (True, True, 1000, ["bf16"]),
+        (True, True, 50, []),
+        (False, True, 10**6, ["int8"]),
+        (False, True, 1000, []),
+        (False, False, 10**6, []),
     ],
 )
-def test_auto_tries_what_the_cpu_has_and_the_job_repays(monkeypatch, bf16, crops, expected):
+def test_auto_tries_what_the_cpu_has_and_the_job_repays(monkeypatch, bf16, int8, crops, expected):
     monkeypatch.setattr(hardware, "has_bf16", lambda device: bf16)
+    monkeypatch.setattr(hardware, "has_fast_int8", lambda: int8)
     assert choice._precisions("auto", CPU, crops) == expected
 
 
-@pytest.mark.parametrize(("int8_noise", "expected"), [(0.0, "int8"), (0.5, "bf16")])
-def test_auto_takes_the_fastest_faithful_engine(encoder, monkeypatch, int8_noise, expected):
-    model, clock = load_encoder(encoder), [0.0]
+@pytest.mark.parametrize(("int8_noise", "tried"), [(0.0, ["int8"]), (0.5, ["int8", "bf16"])])
+def test_auto_stops_at_the_first_faithful_engine(encoder, monkeypatch, int8_noise, tried):
+    model = load_encoder(encoder)
 
     class Fake(TorchEngine):
-        def __init__(self, precision, seconds, noise):
+        def __init__(self, precision):
             super().__init__(model, "fp32", CPU)
-            self.precision, self.seconds, self.noise = precision, seconds, noise
+            self.precision, self.noise = precision, int8_noise * (precision == "int8")
 
         def embed_all(self, crops):
-            clock[0] += self.seconds
             tokens = super().embed_all(crops)
             return tokens + self.noise * np.random.default_rng(0).normal(size=tokens.shape)
 
-    engines = [Fake("fp32", 3, 0), Fake("bf16", 2, 0), Fake("int8", 1, int8_noise)]
-    monkeypatch.setattr(choice, "_precisions", lambda *_: [engine.precision for engine in engines])
-    monkeypatch.setattr(choice, "_engines", lambda *_: [lambda engine=engine: engine for engine in engines])
-    monkeypatch.setattr(choice, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(choice, "_precisions", lambda *_: ["int8", "bf16"])
+    monkeypatch.setattr(choice, "_engine_maker", lambda *_: Fake)
     engine, trials = choice.choose_engine(
-        model, 32, "auto", CPU, 10**6, None, lambda: [random_crops(8)], Notes()
+        model, 32, "auto", CPU, 10**6, torch.Tensor, lambda: [random_crops(8)], Notes()
     )
-    assert (engine.precision, len(trials)) == (expected, 3)
+    assert (engine.precision, [trial.precision for trial in trials]) == (tried[-1], tried)
 
 
 def test_auto_falls_back_to_fp32_when_nothing_is_faithful(encoder, monkeypatch):
@@ -190,12 +189,11 @@ def test_converting_disturbs_no_thread_that_uses_or_converts_the_encoder(encoder
 
 
 def test_auto_ends_on_openvino_int8_for_the_default_architecture(tmp_path, monkeypatch):
-    """The encoder has three of the twelve blocks, and int8 counts as fastest, since tests time nothing."""
+    """The encoder has three of the twelve blocks."""
     architecture = DEFAULT_ENCODER.partition(".")[0]
     encoder = save_encoder(tmp_path / "encoder", architecture, {"depth": 3}, size=224, gain=1)
     monkeypatch.setattr(choice, "MIN_CROPS_TO_CONVERT", 0)
     monkeypatch.setattr(choice, "MIN_CROPS_TO_CALIBRATE", 0)
-    monkeypatch.setattr(choice, "MIN_SPEED_UP", 0)
     video, notes = noise_video(tmp_path / "noise.mp4", frames=16), Notes()
     tssl.extract(video, tmp_path / "cache", encoder=encoder, views=1, device="cpu", progress=notes)
     assert "with OpenVINO int8 on CPU" in notes.text
@@ -203,7 +201,7 @@ def test_auto_ends_on_openvino_int8_for_the_default_architecture(tmp_path, monke
 
 def test_an_encoder_that_does_not_convert_falls_back_aloud_unless_it_is_the_default(encoder, monkeypatch):
     model, notes = load_encoder(encoder), Notes()
-    arguments = CPU, 10**6, None, lambda: [random_crops(8)], notes
+    arguments = CPU, 10**6, torch.Tensor, lambda: [random_crops(8)], notes
     monkeypatch.delattr(torch.export, "export")
     engine, _ = choice.choose_engine(model, 32, "auto", *arguments)
     assert (str(engine), notes.text.count("OpenVINO cannot convert")) == ("PyTorch fp32 on CPU", 1)

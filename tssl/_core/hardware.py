@@ -49,6 +49,11 @@ def has_int8() -> bool:
     return _cpu_has("avx512_vnni", "avx_vnni", "amx_int8", "dot")
 
 
+def has_fast_int8() -> bool:
+    """Return whether int8 is faster than floating point. With AVX2 alone it is, by way of convolutions."""
+    return has_int8() or _cpu_has("avx2")
+
+
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     """Limit PyTorch's CPU threads, for this thread and those that start inside the block."""

@@ -1,6 +1,9 @@
-"""Find out how this process was started, without importing torch."""
+"""Find out how this process was started, and speed its start, without importing torch."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tssl._core.errors import SettingError
 
@@ -13,3 +16,15 @@ def under_torchrun() -> bool:
 def check_alone(command: str) -> None:
     if under_torchrun():
         raise SettingError(f"`tssl {command}` is one process's work; start it without torchrun")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would scan the many objects that the block makes again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

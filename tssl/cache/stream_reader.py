@@ -1,7 +1,6 @@
 """One stream of a cache is read through memory maps, without zarr or PyTorch."""
 
 import difflib
-import gc
 import resource
 import threading
 import zlib
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tssl._core.errors import TsslError
+from tssl._core.launch import collector_paused
 from tssl.cache.parts import Part, read_parts, row_checks
 from tssl.cache.records import Catalogue, catalogue
 from tssl.cache.streams import Stream, Track
@@ -60,20 +60,15 @@ class StreamReader:
     def __len__(self) -> int:
         return len(self.video_ids)
 
+    @collector_paused()
     def _read(self) -> Catalogue:
-        collecting = gc.isenabled()
-        gc.disable()  # the collector would spend half of the time rescanning the new records
-        try:
-            parts, broken = read_parts(self.path, self.stream)
-            if broken:
-                raise broken[0].damage()
-            self.parts = {part.name: part for part in parts}
-            self._maps: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-            self._max_maps = _open_parts_allowed(len(parts))
-            return catalogue(record for part in parts for record in part.records)
-        finally:
-            if collecting:
-                gc.enable()
+        parts, broken = read_parts(self.path, self.stream)
+        if broken:
+            raise broken[0].damage()
+        self.parts = {part.name: part for part in parts}
+        self._maps: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._max_maps = _open_parts_allowed(len(parts))
+        return catalogue(record for part in parts for record in part.records)
 
     def _retry_if_moved[T](self, read: Callable[[], T]) -> T:
         """Call `read`, and call it again if a compaction has moved the rows since the cache was opened."""

@@ -1,10 +1,9 @@
-"""Choose the fastest engine whose tokens stay faithful to PyTorch fp32 on the user's frames."""
+"""Choose the lowest precision whose tokens stay faithful to PyTorch fp32 on the user's frames."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from time import perf_counter
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 # The least cosine and centred cosine. Means over frames and patches bear more error than single tokens.
 _FAITHFUL_TOKENS, _FAITHFUL_MEANS = (0.995, 0.97), (0.99, 0.95)
-MIN_SPEED_UP = 1.1  # a less exact engine must be faster by more than timing noise
 
 # Below these numbers of crops, converting and calibrating cost more than they save.
 MIN_CROPS_TO_CONVERT = 200
@@ -31,10 +29,9 @@ MIN_CROPS_TO_CALIBRATE = 2000
 
 @dataclass(frozen=True)
 class Trial:
-    """A trial records an engine's speed and fidelity on frames that it was not calibrated on."""
+    """A trial records an engine's fidelity on frames that it was not calibrated on."""
 
     precision: str
-    crops_per_second: float
     cosine: float
     centred_cosine: float
 
@@ -44,8 +41,7 @@ class Trial:
 
     def __str__(self) -> str:
         return (
-            f"{self.precision}: {self.crops_per_second:.0f} crops/s, cosine to fp32 {self.cosine:.4f}, "
-            f"or {self.centred_cosine:.3f} without their mean"
+            f"{self.precision}: cosine to fp32 {self.cosine:.4f}, {self.centred_cosine:.3f} without the mean"
         )
 
 
@@ -123,57 +119,30 @@ def float_engine(
 
 
 def _precisions(precision: str, device: torch.device, crops: int) -> list[str]:
-    """Return the precisions that are worth trying, the most exact first."""
+    """Return the precisions to try before fp32, the fastest first."""
     if precision != "auto":
         if not _runs_here(precision, device):
             raise SettingError(f"this {device.type.upper()} cannot run {precision}; use precision auto")
-        return [precision]
-    if device.type == "cuda":
-        return ["fp32", "fp16"]
-    if device.type != "cpu" or crops < MIN_CROPS_TO_CONVERT:
-        return ["fp32"]
-    return ["bf16" if hardware.has_bf16(device) else "fp32", *["int8"] * (crops >= MIN_CROPS_TO_CALIBRATE)]
-
-
-def _engines(
-    encoder: nn.Module,
-    size: int,
-    precisions: list[str],
-    device: torch.device,
-    calibration: Callable[[], Tensor],
-) -> Iterator[Callable[[], Engine]]:
-    """Yield, for each precision, a function that compiles its engine."""
+        return [precision] * (precision != "fp32")
     if device.type != "cpu":
-        yield from (partial(TorchEngine, encoder, precision, device) for precision in precisions)
-        return
+        return ["fp16"] * (device.type == "cuda")
+    pays = {
+        "int8": hardware.has_fast_int8() and crops >= MIN_CROPS_TO_CALIBRATE,
+        "bf16": hardware.has_bf16(device) and crops >= MIN_CROPS_TO_CONVERT,
+    }
+    return [name for name in pays if pays[name]]
+
+
+def _engine_maker(
+    encoder: nn.Module, size: int, device: torch.device, calibration: Callable[[], Tensor]
+) -> Callable[[str], Engine]:
+    """Return a function that makes the engine of a precision. The encoder is converted only once."""
+    if device.type != "cpu":
+        return lambda precision: TorchEngine(encoder, precision, device)
     from tssl.engines.openvino import OpenVinoEngine, convert, quantise
 
-    graph = convert(encoder, size)
-    for precision in precisions:
-        own = quantise(graph, calibration()) if precision == "int8" else graph.clone()
-        yield partial(OpenVinoEngine, own, precision)
-
-
-def _timed(engine: Engine, crops: Tensor) -> tuple[np.ndarray, float]:
-    """Return the tokens of the crops, and how many crops the engine embedded per second."""
-    started = perf_counter()
-    return engine.embed_all(crops), len(crops) / (perf_counter() - started)
-
-
-def _trials(engines: list[Engine], clips: list[Tensor], reference: np.ndarray) -> list[Trial]:
-    """Give each engine its best speed of three turns, so that a busy moment does not decide for hours."""
-    frames, lengths = torch.cat(clips), [len(clip) for clip in clips]
-    first = [_timed(engine, frames) for engine in engines]
-    speeds = [speed for _, speed in first]
-    for _ in range(2):
-        for index, engine in enumerate(engines):
-            batch = engine.group_crops if engine.device.type == "cpu" else engine.batch_crops
-            crops = frames[torch.arange(engine.workers * batch) % len(frames)]
-            speeds[index] = max(speeds[index], _timed(engine, crops)[1])
-    return [
-        Trial(engine.precision, speed, *fidelity(tokens, reference, lengths))
-        for engine, speed, (tokens, _) in zip(engines, speeds, first, strict=True)
-    ]
+    graph = cache(lambda: convert(encoder, size))
+    return lambda name: OpenVinoEngine(quantise(graph(), calibration()) if name == "int8" else graph(), name)
 
 
 def choose_engine(
@@ -190,34 +159,32 @@ def choose_engine(
 
     `calibration` gives crops to calibrate int8 on, and `held_out` gives clips of other frames.
     """
-    precisions = _precisions(precision, device, crops)
-    if precisions == ["fp32"]:
-        return float_engine(encoder, size, "fp32", device, crops, progress), []
-
-    progress.note(f"Checking {', '.join(precisions)} against PyTorch fp32 on your frames.")
+    trials: list[Trial] = []
+    if not (precisions := _precisions(precision, device, crops)):
+        return float_engine(encoder, size, "fp32", device, crops, progress), trials
+    progress.note(f"Checking {precisions[0]} against PyTorch fp32 on your frames.")
     clips = held_out()
-    compiled: list[Future[Engine]] = []
-    with ThreadPoolExecutor(2) as pool:  # converting and calibrating mostly keep one core busy
+    with ThreadPoolExecutor(1) as pool:  # converting and calibrating mostly keep one core busy
+        sample = pool.submit(calibration if "int8" in precisions else torch.Tensor)
         expected = pool.submit(TorchEngine(encoder, "fp32", device).embed_all, torch.cat(clips))
-        try:
-            compiled.extend(map(pool.submit, _engines(encoder, size, precisions, device, calibration)))
-        except ConversionError as error:
-            if encoder.info.name == DEFAULT_ENCODER:
-                raise TsslError(
-                    f"{error}. That is a fault of tssl, since this is its default encoder. Install the "
-                    "versions in its constraints.txt, or choose precision fp32, which is several times slower"
-                ) from None
-            if precision != "auto":
-                raise TsslError(f"{error}; choose precision auto or fp32") from None
-            progress.note(f"{error}, so extraction will be slower.")
-            if not compiled:
-                return TorchEngine(encoder, "fp32", device), []
-    engines = [future.result() for future in compiled]
-    trials = _trials(engines, clips, expected.result())
-    best, best_speed = None, 0.0
-    for engine, trial in zip(engines, trials, strict=True):
-        faithful = trial.faithful(of_means=expected.result().ndim == 3)
-        progress.note(f"{trial}{'' if faithful else ' (not faithful)'}.")
-        if precision != "auto" or (faithful and trial.crops_per_second > MIN_SPEED_UP * best_speed):
-            best, best_speed = engine, trial.crops_per_second
-    return best or float_engine(encoder, size, "fp32", device, crops, progress), trials
+        make = _engine_maker(encoder, size, device, sample.result)
+        for name in precisions:
+            try:
+                engine = make(name)
+            except ConversionError as error:
+                if encoder.info.name == DEFAULT_ENCODER:
+                    raise TsslError(
+                        f"{error}. That is a fault of tssl, since this is its default encoder. Install the "
+                        "versions in its constraints.txt, or choose precision fp32, which is much slower"
+                    ) from None
+                if precision != "auto":
+                    raise TsslError(f"{error}; choose precision auto or fp32") from None
+                progress.note(f"{error}, so extraction will be slower.")
+                return float_engine(encoder, size, "fp32", device, crops), trials
+            tokens = engine.embed_all(torch.cat(clips))
+            trials.append(Trial(name, *fidelity(tokens, expected.result(), list(map(len, clips)))))
+            faithful = trials[-1].faithful(of_means=tokens.ndim == 3)
+            progress.note(f"{trials[-1]}{'' if faithful else ' (not faithful)'}.")
+            if faithful or precision != "auto":
+                return engine, trials
+    return float_engine(encoder, size, "fp32", device, crops, progress), trials

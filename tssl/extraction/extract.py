@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from tssl._core.artefact import PathLike, discard, existing_manifest
 from tssl._core.errors import TsslError, VideoError
+from tssl._core.launch import collector_paused
 from tssl._core.progress import SILENT, Phase, Progress
 from tssl._core.settings import given, named_options
 from tssl._core.text import some
@@ -159,35 +160,28 @@ def extract(
     if cache is not None and not jobs:
         return Extraction(cache, unchanged=len(sources), startup_seconds=time.perf_counter() - started)
 
-    # Only now is anything slow imported: a rerun with nothing to do never gets here.
-    from tssl._core.hardware import pick_device
-    from tssl.extraction.embedder import idle_engine, new_engine, stored_engine
-    from tssl.extraction.forecast import announce, crops_of
-
     # The engine follows from the whole collection, so that every shard and every resumed run has the same.
-    trials: list[Any] = []
-    found = estimate(everything, wanted)
-    frames = sum(found.frames.values())
-    if cache is not None:
-        frames += sum(v.frames for video, v in cache.catalogue.videos.items() if video not in found.frames)
-        found = estimate([job.source for job in jobs], wanted)
-    if spec is None:
-        if not found.readable:
-            raise TsslError(
-                f"none of the {len(everything):,} videos can be read. The first is {found.problem}"
-            )
-        wanted = within_budget(wanted, chosen, frames)
-        spec, engine, trials = new_engine(
-            wanted, found.readable, crops_of(wanted, frames), pick_device(device), progress
-        )
-    elif cache is not None and all(job.first_frame == math.inf for job in jobs):
-        engine = idle_engine()
-    else:
-        origin = template.path if template is not None and cache is None else out
-        engine = stored_engine(
-            spec, origin / SETTINGS, crops_of(wanted, frames), pick_device(device), progress
-        )
-    announce(out, spec, engine, jobs, found, progress)
+    found, trials = estimate(everything, wanted), list[Any]()
+    stored = {} if cache is None else {video: v.frames for video, v in cache.catalogue.videos.items()}
+    frames = sum((stored | found.frames).values())
+    if spec is None and not found.readable:
+        raise TsslError(f"none of the {len(everything):,} videos can be read. The first is {found.problem}")
+    with collector_paused():  # only now is anything slow imported: a rerun with nothing to do never gets here
+        from tssl._core.hardware import pick_device
+        from tssl.extraction.embedder import idle_engine, new_engine, stored_engine
+        from tssl.extraction.forecast import announce, crops_of
+
+        wanted = wanted if spec else within_budget(wanted, chosen, frames)
+        work = crops_of(wanted, frames), pick_device(device), progress
+        if spec is None:
+            spec, engine, trials = new_engine(wanted, found.readable, *work)
+        elif cache is not None and all(job.first_frame == math.inf for job in jobs):
+            engine = idle_engine()
+        else:
+            origin = template.path if template is not None and cache is None else out
+            engine = stored_engine(spec, origin / SETTINGS, *work)
+        found = found if len(jobs) == len(everything) else estimate([job.source for job in jobs], wanted)
+        announce(out, spec, engine, jobs, found, progress)
     if cache is None and not create_cache(out, spec, list(map(asdict, trials)), engine.quantised_model()):
         progress.note("Another writer has started this cache, so its settings and calibration are used.")
         return extract(everything, out, like=like, shard=shard, device=device, progress=progress, **settings)

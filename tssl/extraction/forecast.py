@@ -42,10 +42,10 @@ def _duration(spec: CacheSpec, engine: Engine, found: Estimate, crops: int, seco
     encoding, size = 0.0, spec.encoder.image_size
     if crops:
         batch = torch.zeros(engine.workers * engine.batch_crops, size, size, 3, dtype=torch.uint8)
-        for _ in range(2):  # the first turn only starts the engine
-            started = perf_counter()
-            engine.embed_all(batch)
-            encoding = crops * (perf_counter() - started) / len(batch)
+        engine.embed_all(batch[: engine.workers * engine.group_crops])  # this only starts the engine
+        started = perf_counter()
+        engine.embed_all(batch)
+        encoding = crops * (perf_counter() - started) / len(batch)
     decoding = seconds * _decoding_cost(spec, found)
     shared = encoding + decoding / core_count() if engine.device.type == "cpu" else encoding
     total = max(shared, decoding / min(core_count(), len(found.seconds)))
