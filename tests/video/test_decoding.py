@@ -108,7 +108,6 @@ def test_sampling_by_step_and_by_time(tmp_path, decoder):
 
     assert numbers(frame_step=4) == list(range(0, 31, 4))
     assert numbers(fps=10) == list(range(0, 31, 3))
-    assert numbers(fps=10, skip=8) == [24, 27, 30]
     assert numbers(fps=60) == list(range(31))
 
 

@@ -132,6 +132,13 @@ def write_file(path: Path, data: bytes) -> None:
         temporary.write_bytes(data)
 
 
+def check_replaceable(path: Path, overwrite: bool, data: bytes | None = None) -> None:
+    """Refuse to replace a user's file, unless they allow it or it already holds `data`. Make its folder."""
+    if path.exists() and not overwrite and (data is None or path.read_bytes() != data):
+        raise TsslError(f"{path} exists and holds something else; choose a new name, or add --overwrite")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
     """Yield a temporary folder to fill, then rename it to `target`, which must be absent or empty."""

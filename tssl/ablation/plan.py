@@ -23,29 +23,10 @@ from tssl.video.views import Augmentation
 MAX_VARIANTS = 1000
 MAX_SEEDS = 100
 
-_TOKEN_FIELDS = (
-    "encoder",
-    "image_size",
-    "views",
-    "frame_step",
-    "fps",
-    "fit",
-    "precision",
-    "perturbation",
-    "flow",
-)
 _PLAN_KEYS = ("study", "seeds", "folds", "set", "grid", "variants")
-_RUN_OPTIONS = (
-    "overwrite",
-    "tensorboard",
-    "device",
-    "progress",
-    "decoder",
-    "augmentation",
-    "moving",
-    "adaptive",
-    "augmented_share",
-)
+_DERIVED = ("decoder", "augmentation", "moving", "adaptive", "augmented_share")  # these follow from others
+_RUN_OPTIONS = ("overwrite", "tensorboard", "device", "progress", *_DERIVED)
+_TOKEN_FIELDS = [name for name in ExtractSettings.names() if name not in (*_DERIVED, "seed")]
 _OF_MASKED = MaskedOptions.__optional_keys__ - TemporalOptions.__optional_keys__ - set(_TOKEN_FIELDS)
 
 

@@ -67,7 +67,7 @@ class Ablation:
         return text.getvalue()
 
     def png(self) -> bytes:
-        from matplotlib.figure import Figure
+        from tssl.report.figures import Figure, png
 
         names, metrics = list(self.scores), [metric for metric in self.metrics if metric != "r5"]
         width = 2.6 * len(metrics) + 0.08 * min(60, max(map(len, names))) + 0.5
@@ -86,9 +86,7 @@ class Ablation:
         panels[0].set_yticks(range(len(names)), [name[:60] for name in names], parse_math=False)
         panels[0].set_ylim(len(names) - 0.5, -0.5)
         figure.suptitle(f"{self.title}\nmean ± standard deviation; a tick for each seed", fontsize=10)
-        image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=130)
-        return image.getvalue()
+        return png(figure)
 
     def write(self, folder: Path) -> None:
         write_file(folder / "results.md", self.markdown().encode())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -19,6 +19,7 @@ from tssl.encoders.video.base import VideoBackbone
 from tssl.encoders.video.loading import as_backbone
 from tssl.temporal import samplers
 from tssl.train.collection import Collection
+from tssl.train.frames import TrainedEncoder
 from tssl.train.loader import Loader, augmenter
 from tssl.train.loop import Schedule, autocast, seeded
 from tssl.train.run import FIRST_PHASE, TrainingRun
@@ -30,20 +31,12 @@ from tssl.video.views import Augmentation
 _WARM_UP = 10 / 150  # of the steps, as in the authors' configuration
 
 
-@dataclass(frozen=True)
-class MaskedEncoder:
+class MaskedEncoder(TrainedEncoder):
     """`path` is the image stream and `video` the video model; each serves as `encoder=`."""
-
-    path: Path
-    kept: dict[str, Any]  # the line of the metrics file of the weights which were stored
-    skipped: dict[str, str]  # video or image id to cause
 
     @property
     def video(self) -> Path:
         return self.path / VIDEO_MODEL
-
-    def __fspath__(self) -> str:
-        return str(self.path)
 
 
 def _schedule(objective: StreamObjective, epoch_clips: int, title: str) -> Schedule:
@@ -85,12 +78,12 @@ def make_streams(
         yield TwoStreams(model, image, video, settings.video_weight, first_batch)
 
 
-def _train_phases(streams: TwoStreams, run: TrainingRun) -> dict[str, Any]:
+def _train_phases(streams: TwoStreams, run: TrainingRun) -> tuple[dict[str, Any], ...]:
     """The first phase keeps its last checkpoint, so a run that resumes in the second passes it at once."""
     if (alone := _schedule(streams.image, 1, "Training on images")).steps:
         run.train(streams.image, replace(alone, saves_end=True), FIRST_PHASE)
     streams.model.inflate()
-    return run.train(streams, _schedule(streams.video, streams.video.epoch_clips, "Training both streams"))[1]
+    return run.train(streams, _schedule(streams.video, streams.video.epoch_clips, "Training both streams"))
 
 
 def _image_rows(images: PathLike | None, settings: MaskedSettings) -> tuple[list[Source], list[Row]]:
@@ -123,7 +116,7 @@ def pretrain_masked(
     identity = {"method": "masked", "start": start.spec.token_space(), "tokenizer": name}
     data = [data_fingerprint(rows, sources), data_fingerprint(image_rows, pictures)]
     if stored := run.stored_result(asdict(settings), identity, data, custom_code=callable(own)):
-        return MaskedEncoder(run.folder, stored["kept"], stored["skipped"])
+        return MaskedEncoder.of(run.folder, stored)
 
     run.begin(encoder=start.spec.encoder.name)
     (first_phase := run.folder / FIRST_PHASE).mkdir(exist_ok=True)
@@ -134,12 +127,12 @@ def pretrain_masked(
         stills.split(image_rows, settings.holdout, "images")
     codebook = run.folder / CODEBOOK
     with make_streams(model, tokenizer, clips, stills, settings, codebook, run.resumes) as streams:
-        result = MaskedEncoder(run.folder, _train_phases(streams, run), stills.skipped | clips.skipped)
+        first, kept = _train_phases(streams, run)
 
     def write() -> str:
-        result.video.mkdir(exist_ok=True)
-        write_encoder(result.video, model)
+        (run.folder / VIDEO_MODEL).mkdir(exist_ok=True)
+        write_encoder(run.folder / VIDEO_MODEL, model)
         return write_encoder(run.folder, model.image_encoder())
 
-    run.finish(write, kept=result.kept, skipped=result.skipped, trained_on=clips.trained_on())
-    return result
+    results = {"first": first, "kept": kept, "skipped": stills.skipped | clips.skipped}
+    return MaskedEncoder.of(run.folder, run.finish(write, **results, trained_on=clips.trained_on()))

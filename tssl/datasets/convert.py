@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from tssl._core.artefact import PathLike, write_file
+from tssl._core.artefact import PathLike, check_replaceable, write_file
 from tssl._core.errors import SettingError, TsslError, check_choice, check_range
 from tssl._core.progress import SILENT, Progress
 from tssl.datasets.official import READERS, Annotations
@@ -55,9 +55,7 @@ def make_table(
     train_first = sorted(rows.values(), key=lambda row: (row.split != "train", row.split, row.video))
     table = DatasetTable(out, train_first)
     text = table_text(table.rows).encode(errors="surrogateescape")
-    if out.exists() and not overwrite and out.read_bytes() != text:
-        raise TsslError(f"{out} exists and holds something else; choose a new name, or add --overwrite")
-    out.parent.mkdir(parents=True, exist_ok=True)
+    check_replaceable(out, overwrite, text)
     write_file(out, text)
     if len(table.splits) == 1 and table.rows[0].split:
         progress.note(f"{path} has only {table.rows[0].split} rows; evaluation needs train, and test or val.")

@@ -40,24 +40,28 @@ def _in_clips(spec: CacheSpec, frames: list[np.ndarray]) -> list[np.ndarray]:
     return frames + frames[-1:] * (-len(frames) % spec.encoder.frames)
 
 
+def _framing(spec: CacheSpec) -> tuple[float, bool]:
+    """Return the share of the resized frame's side that view 0 keeps, and whether its aspect is kept."""
+    whole = spec.settings.fit == "whole"
+    return (1.0, False) if whole else (spec.encoder.crop_fraction, spec.encoder.crop_mode != "squash")
+
+
+def _extent(spec: CacheSpec, frames: Tensor) -> tuple[float, float]:
+    """Return the share of the frames' width and height that view 0 shows."""
+    (fraction, keeps_aspect), (height, width) = _framing(spec), frames.shape[1:3]
+    side = fraction * min(height, width)
+    return (side / width, side / height) if keeps_aspect else (fraction, fraction)
+
+
 def render_view(spec: CacheSpec, frames: Tensor, video_id: str, view: int, numbers: np.ndarray) -> Tensor:
     """Render one view of frames, which have these rising numbers among their video's kept frames."""
-    settings, encoder = spec.settings, spec.encoder
-    if view > 0:
-        plan = plan_view(
-            settings.augmentation,
-            settings.seed,
-            video_id,
-            view,
-            first := int(numbers[0]),
-            int(numbers[-1]) + 1 - first,
-        )
-        plan = ViewPlan(**{name: values[numbers - first] for name, values in vars(plan).items()})
-        return render.augmented_view(frames, plan, encoder.image_size)
-    fraction, keep_aspect = encoder.crop_fraction, encoder.crop_mode != "squash"
-    if settings.fit == "whole":
-        fraction, keep_aspect = 1.0, False
-    return render.plain_view(frames, encoder.image_size, fraction, keep_aspect, encoder.interpolation)
+    settings, size, first = spec.settings, spec.encoder.image_size, int(numbers[0])
+    if view == 0:
+        return render.plain_view(frames, size, *_framing(spec), spec.encoder.interpolation)
+    plan = plan_view(
+        settings.augmentation, settings.seed, video_id, view, first, int(numbers[-1]) + 1 - first
+    )
+    return render.augmented_view(frames, ViewPlan(*(x[numbers - first] for x in vars(plan).values())), size)
 
 
 @dataclass
@@ -76,14 +80,13 @@ class _Sampler:
         return usable[:held], usable[held:] or usable
 
     def _clip(self, source: Source, position: float, frames: slice, view: int) -> list[Tensor]:
-        for start in (position, 0.0):  # not every file can seek
-            pixels: list[np.ndarray] = []
-            with suppress(VideoError):  # extraction will report it; the frames before it still serve
-                pixels.extend(isolated(first_frames, source.path, self.spec, start, frames.stop))
-            if pixels:
-                stacked = torch.from_numpy(np.stack(_in_clips(self.spec, pixels[frames] or pixels[-1:])))
-                return [render_view(self.spec, stacked, source.id, view, np.arange(len(stacked)))]
-        return []
+        pixels: list[np.ndarray] = []
+        with suppress(VideoError):  # extraction will report it; the frames before it still serve
+            pixels.extend(isolated(first_frames, source.path, self.spec, position, frames.stop))
+        if not pixels:
+            return self._clip(source, 0.0, frames, view) if position else []  # not every file can seek
+        stacked = torch.from_numpy(np.stack(_in_clips(self.spec, pixels[frames] or pixels[-1:])))
+        return [render_view(self.spec, stacked, source.id, view, np.arange(len(stacked)))]
 
     def _clips(self, sources: Sequence[Source], wanted: list[tuple[float, slice, int]]) -> list[Tensor]:
         clips = [clip for source, want in zip(cycle(sources), wanted) for clip in self._clip(source, *want)]
@@ -169,19 +172,6 @@ def stored_engine(
         )
     size, precision = spec.encoder.image_size, spec.settings.precision
     return float_engine(encoder, size, precision, device, crops, progress, repeatable)
-
-
-def _extent(spec: CacheSpec, frames: Tensor) -> tuple[float, float]:
-    """Return the share of the frames' width and height that view 0 shows."""
-    if spec.settings.fit == "whole":
-        return 1.0, 1.0
-    fraction, (height, width) = spec.encoder.crop_fraction, frames.shape[1:3]
-    short = min(height, width)
-    return (
-        (fraction, fraction)
-        if spec.encoder.crop_mode == "squash"
-        else (fraction * short / width, fraction * short / height)
-    )
 
 
 def embed_frames(

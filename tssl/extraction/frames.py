@@ -19,14 +19,13 @@ from tssl.video.clock import sampling_ticks
 from tssl.video.frames import FLOW_FPS, thumbnail
 from tssl.video.isolation import isolated
 from tssl.video.perturb import perturbed
-from tssl.video.reader import frames_at, header, lazy_frames
+from tssl.video.reader import WHOLE, decode, frames_at, header, lazy_frames
 
 MIN_FRAMES = 4  # that a very short clip gets
 _LONGEST_STILL = 10.0  # seconds, after which even an unchanged frame is encoded
-_PATIENCE = 2.0  # seconds that the faintest change waits to be encoded; one twice as strong waits half
+_FAINT_WAIT = 2.0  # seconds that the faintest change waits to be encoded; one twice as strong waits half
 _REACH = 0.2  # seconds before and after a frame, whose flow says which of its patches move
 _ROWS_AT_ONCE = 128
-WHOLE = (0.0, math.inf)
 
 
 @dataclass
@@ -136,19 +135,19 @@ def kept_frames(
     if settings.adaptive:
         from tssl.video.flow import changed
     count, last_tick, sent = 0, -1.0, -1
-    encoded: Any = None  # the number, the time and the pictures of the last frame that changed
+    number, changed_at = 0, -math.inf  # of the last frame that changed
+    changed_picture: Any = None
     for index, seconds, pixels in lazy_frames(path, settings.decoder, span=span, **options):
         picture = _pictures(path, settings, seconds, pixels)
         if (tick := tick_of(index, seconds)) > last_tick:
             # A frame is compared with the last one that was encoded, so that a slow change adds up.
-            waited = seconds - encoded[1] if settings.adaptive and encoded else _LONGEST_STILL
-            margin = max(1.0, _PATIENCE / max(0.5, waited)) if count >= MIN_FRAMES else 1.0
-            if waited >= _LONGEST_STILL or changed(encoded[2](small=True), picture(small=True), margin):
-                encoded = count, seconds, picture
+            waited = seconds - changed_at if settings.adaptive else _LONGEST_STILL
+            margin = max(1.0, _FAINT_WAIT / max(0.5, waited)) if count >= MIN_FRAMES else 1.0
+            if waited >= _LONGEST_STILL or changed(changed_picture(small=True), picture(small=True), margin):
+                number, changed_at, changed_picture = count, seconds, picture
             if count >= skip:
-                number = encoded[0]
                 frame = KeptFrame(
-                    seconds, number, None if number == sent else shrunk(encoded[2](), spec.encoder)
+                    seconds, number, None if number == sent else shrunk(changed_picture(), spec.encoder)
                 )
                 sent = number
                 if flow:
@@ -168,9 +167,12 @@ def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[KeptFram
 
 
 def first_frames(path: Path, spec: CacheSpec, position: float, count: int) -> Iterator[np.ndarray]:
-    """Yield the pixels of `count` frames from `position`, a fraction of the video's length, on."""
-    plain = replace(spec, settings=replace(spec.settings, flow=False, adaptive=False))
-    return (frame.pixels for frame in islice(kept_frames(path, plain, position=position), count))  # type: ignore[misc,union-attr]
+    """Yield the pixels of `count` frames from a key frame before `position`, a fraction of the length."""
+    plain = replace(spec, settings=replace(spec.settings, flow=False, adaptive=False, decoder="pyav"))
+    frames, fps = header(path)
+    start, _ = next(decode(path, position * frames / fps), (0.0, None))  # nothing before it must be decoded
+    kept: Iterator[Any] = kept_frames(path, plain, span=(start, math.inf))
+    return (frame.pixels for frame in islice(kept, count))
 
 
 def shrunk_frames_at(path: Path, times: list[float], encoder: EncoderInfo) -> Iterator[np.ndarray]:

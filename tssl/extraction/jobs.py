@@ -92,11 +92,8 @@ def plan_jobs(
         stored = like.catalogue.videos.get(job.source.id) if like else None
         return replace(job, donor=like) if stored and _same_content(job.source, stored.source, []) else job
 
-    known = (
-        {name: reader.catalogue for name, reader in stream_readers(cache).items()}
-        if cache is not None
-        else {}
-    )
+    readers = {} if cache is None else stream_readers(cache)
+    known = {name: reader.catalogue for name, reader in readers.items()}
     moved: dict[str, list[Record]] = {name: [] for name in streams}
     jobs, nothing = [], catalogue([])
     for source in sources:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from tssl._core.artefact import PathLike, new_file, write_file
+from tssl._core.artefact import PathLike, check_replaceable, new_file, write_file
 from tssl._core.errors import SettingError, TsslError, check_choice
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
@@ -37,11 +37,8 @@ def _write_hdf5(
             dataset = stored.create_dataset(_text(video), data=array)
             dataset.attrs["timestamps"] = cache.timestamps(video)
             for name in list(cache.spec.streams)[:-1] if about["feature"] == "tokens" else ():
-                reader = cache.reader(name)  # as attributes, so that the file's datasets are still its videos
-                dataset.attrs[name], dataset.attrs[f"{name}_timestamps"] = (
-                    reader.rows(video),
-                    reader.timestamps(video),
-                )
+                rows, seconds = cache.reader(name).track(video)  # as attributes, so each dataset is a video
+                dataset.attrs.update({name: rows[:], f"{name}_timestamps": seconds})
 
 
 def _write_parquet(file: BinaryIO, videos: list[str], vectors: np.ndarray, about: dict[str, Any]) -> None:
@@ -71,8 +68,7 @@ def export(
         raise SettingError(
             f"tokens differ in length from video to video; export them to {out.with_suffix('.h5')}"
         )
-    if out.exists() and not overwrite:
-        raise TsslError(f"{out} exists; choose a new name, or add --overwrite")
+    check_replaceable(out, overwrite)
     folders = {parent.as_posix() for video in cache.video_ids for parent in Path(video).parents}
     if suffix in HDF5_SUFFIXES and (both := folders.intersection(cache.video_ids)):
         raise TsslError(
@@ -88,7 +84,6 @@ def export(
         components = cache_components(cache, videos, head, progress)
         vectors = fuse(components, replace(mixes[feature], fitted=head.fitted if head else {}))
         rows = zip(videos, vectors, strict=True)
-    out.parent.mkdir(parents=True, exist_ok=True)
     with new_file(out) as path, path.open("w+b") as file:
         if suffix in HDF5_SUFFIXES:
             _write_hdf5(file, cache, rows, about)
@@ -98,7 +93,6 @@ def export(
             np.savez(file, videos=videos, vectors=vectors, settings=json.dumps(about))
         else:
             np.save(file, vectors)
-            if not overwrite and ids.exists() and ids.read_bytes() != json.dumps(videos).encode():
-                raise TsslError(f"{ids} exists; choose a new name, or add --overwrite")
-            write_file(ids, json.dumps(videos).encode())
+            check_replaceable(ids, overwrite, listed := json.dumps(videos).encode())
+            write_file(ids, listed)
     return out

@@ -1,9 +1,7 @@
 """Stream patch tokens, propagate labels and manage the output folder, for both masks and pose."""
 
 import shutil
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -35,7 +33,7 @@ from tssl.engines.choice import MIN_CROPS_TO_CONVERT, float_engine, half_precisi
 from tssl.propagation.nearest import Propagator
 from tssl.video import render
 from tssl.video.isolation import isolated, isolated_call
-from tssl.video.reader import header, nominal_fps, read_frames
+from tssl.video.reader import header, read_frames
 from tssl.video.sources import Source
 from tssl.video.writer import video_writer
 
@@ -97,13 +95,8 @@ class Tracker:
             tokens = engine.embed(engine.upload([render.resized(pixels, *shape, "bilinear")]))
             return pixels, torch.from_numpy(tokens[0])
 
-        waiting: deque[Future[tuple[np.ndarray, Tensor]]] = deque()
         with engine.pool() as pool, closing(isolated(read_frames, video)) as frames:
-            for frame in frames:
-                waiting.append(pool.submit(embed, frame.pixels))
-                if len(waiting) > engine.workers:
-                    yield waiting.popleft().result()
-            yield from (future.result() for future in waiting)
+            yield from pool.map(embed, (frame.pixels for frame in frames), buffersize=engine.workers + 1)
 
     def follow(
         self, video: Path, shape: tuple[int, int], first: Callable[[int, int], Tensor]
@@ -156,7 +149,8 @@ def run_jobs(
 
     def work(job: LabelledVideo) -> dict[str, Any]:
         remaining = len(jobs) - len(results) - len(skipped)
-        phase.total = phase.done + max(1, round(isolated_call(header, job.video)[0])) * remaining
+        frames, fps = isolated_call(header, job.video)
+        phase.total = phase.done + max(1, round(frames)) * remaining
         stamps = [Source("", path).stamp() for path in (job.video, *job.annotations)]
         key = fingerprint([asdict(settings), tracker.encoder.info.weights, stamps])
         folder, overlay_path, record = _outputs(job, out)
@@ -165,11 +159,7 @@ def run_jobs(
             return stored["scores"]
         record.parent.mkdir(exist_ok=True)
         write_json(record, {"key": None})  # from here on, the other two are ours
-        with (
-            new_folder(folder) as fresh,
-            new_file(overlay_path) as overlay,
-            video_writer(overlay, nominal_fps(job.video)) as add,
-        ):
+        with new_folder(folder) as fresh, new_file(overlay_path) as file, video_writer(file, fps) as add:
 
             def show(pixels: np.ndarray) -> None:
                 add(pixels)

@@ -15,7 +15,7 @@ from tssl.metrics.names import heading
 _MAX_NAMED = 40
 
 
-def _png(figure: Figure) -> bytes:
+def png(figure: Figure) -> bytes:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # a label may be in any script
         figure.savefig(image := io.BytesIO(), format="png", dpi=110)
@@ -38,7 +38,7 @@ def curves(history: list[dict[str, Any]], scores: list[str]) -> bytes:
         axes.set(title=titles[name], xlabel="step")
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)
-    return _png(figure)
+    return png(figure)
 
 
 def confusion(counts: list[list[int]], classes: list[str]) -> bytes:
@@ -56,7 +56,7 @@ def confusion(counts: list[list[int]], classes: list[str]) -> bytes:
         for row, column in np.argwhere(matrix):
             colour = "white" if shares[row, column] > 50 else "black"
             axes.text(column, row, matrix[row, column], ha="center", va="center", size=7, color=colour)
-    return _png(figure)
+    return png(figure)
 
 
 def embedding_maps(vectors: dict[str, np.ndarray], labels: list[str]) -> bytes:
@@ -81,4 +81,4 @@ def embedding_maps(vectors: dict[str, np.ndarray], labels: list[str]) -> bytes:
         legend = figure.legend(marks, names, loc="outside right center", fontsize=7, frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
-    return _png(figure)
+    return png(figure)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 import numpy as np
 import torch
@@ -102,7 +102,7 @@ class TrainedEncoder:
     """`path` serves as `encoder=`, and after joint training as a head too."""
 
     path: Path
-    first: dict[str, Any]  # the line of the metrics file from before training
+    first: dict[str, Any]  # the line of the metrics file from the first measurement
     kept: dict[str, Any]  # the line of the weights that were stored
     skipped: dict[str, str]  # video id to cause
 
@@ -110,8 +110,8 @@ class TrainedEncoder:
         return str(self.path)
 
     @classmethod
-    def of(cls, path: Path, manifest: Mapping[str, Any]) -> TrainedEncoder:
-        return cls(path, manifest["first"], manifest["kept"], manifest["skipped"])
+    def of(cls, path: Path, manifest: Mapping[str, Any]) -> Self:
+        return cls(path, manifest.get("first", {}), manifest["kept"], manifest["skipped"])
 
 
 def train_encoder(

@@ -12,7 +12,7 @@ cv2.setNumThreads(1)  # each decoder process has one core
 
 _CONTRAST, _MAX_GAIN = 50, 8  # a dim picture is amplified towards this standard deviation
 _LEAST_CHANGE = 6  # grey levels after that gain; a codec's flicker stays below it
-_PATIENCE = 4  # ticks without a change, after which the picture counts as still and not as repeated
+_STILL_TICKS = 4  # ticks without a change, after which the picture counts as still and not as repeated
 _MIN_CORRELATION = 0.5  # if flow cannot make two pictures this alike, there is a cut between them
 _CELLS = (np.arange(FLOW_GRID) + 0.5) * 2 / FLOW_GRID - 1
 _AFFINE = np.stack([*np.meshgrid(_CELLS, _CELLS), np.ones((FLOW_GRID,) * 2)], -1, dtype="f4").reshape(-1, 3)
@@ -93,7 +93,7 @@ class FlowMeter:
             self._reference, self._done = picture, self._tick
             return []
         moved = changed(before, picture)
-        if not moved and self._tick - self._done < _PATIENCE:
+        if not moved and self._tick - self._done < _STILL_TICKS:
             return []
         self._reference = picture
         return self._rows(self.displacement(before, picture) if moved else _STILL)

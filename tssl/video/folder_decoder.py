@@ -13,7 +13,7 @@ from tssl.video.isolation import alive
 from tssl.video.sources import frame_files
 
 
-def decode(path: Path, position: float = 0.0) -> Iterator[LazyFrame]:
+def decode(path: Path, start: float = 0.0) -> Iterator[LazyFrame]:
     size = None
 
     def pixels(file: Path, small: bool = False) -> np.ndarray:
@@ -31,6 +31,6 @@ def decode(path: Path, position: float = 0.0) -> Iterator[LazyFrame]:
             raise VideoError(path, f"the frame {file.name} is unreadable ({error}); replace it") from None
 
     files = frame_files(path) if path.is_dir() else [path]
-    for index, file in enumerate(files[int(position * len(files)) :]):
+    for index in range(min(int(start * DEFAULT_FPS), max(0, len(files) - 1)), len(files)):
         alive()
-        yield index / DEFAULT_FPS, partial(pixels, file)
+        yield index / DEFAULT_FPS, partial(pixels, files[index])

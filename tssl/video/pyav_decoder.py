@@ -104,13 +104,11 @@ def _from_before(
     return None
 
 
-def decode(path: Path, threads: int, position: float = 0.0, start: float = 0.0) -> Iterator[LazyFrame]:
-    """Yield frames from the key frame before `position` (a fraction of the length) or `start` (seconds)."""
+def decode(path: Path, threads: int, start: float = 0.0) -> Iterator[LazyFrame]:
+    """Yield frames from the key frame before the second `start`, or from an earlier one."""
     with open_stream(path) as (container, stream):
         stream.cctx.thread_type = "AUTO"
         stream.cctx.thread_count = threads
-        if position and container.duration:
-            container.seek((container.start_time or 0) + int(position * container.duration))
         frames: Iterator[av.VideoFrame] | None = container.decode(stream)
         origin = None
         if start > SEEK_SECONDS and (container.duration or 0) > start * av.time_base:
