@@ -1,6 +1,7 @@
 """What the benchmarks share: arguments, the hardware's name, and timing."""
 
 import argparse
+import math
 import re
 import statistics
 import subprocess
@@ -59,14 +60,17 @@ def seconds(work: Callable[[], object], repeats: int = 1, warm: bool = False) ->
     return statistics.median(times)
 
 
-def cost(*arguments: Any, program: Path = TSSL) -> tuple[float, float]:
-    """The seconds and the peak MB of a tssl command."""
+def cost(*arguments: Any, program: Path = TSSL, limit: float = math.inf) -> tuple[float, float]:
+    """The seconds and the peak MB of a tssl command. It is stopped after `limit` seconds."""
     started, peak = time.perf_counter(), 0.0
     child = subprocess.Popen([program, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while child.poll() is None:  # the child's own peak: rusage would count this process's too
         found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())
         peak = int(found[1]) / 1024 if found else peak
         time.sleep(0.02)
+        if time.perf_counter() - started > limit:
+            child.kill()
+            return limit, peak
     assert child.returncode == 0, arguments
     return time.perf_counter() - started, peak
 

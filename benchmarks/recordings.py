@@ -122,16 +122,21 @@ def memory(arguments: Namespace, scratch: Path) -> None:
 
 def whole_run(arguments: Namespace, scratch: Path) -> None:
     """seconds of `tssl run`, and of the same by another version's command if `--baseline` names one"""
+    ninth = [str(source.path) for source in find_videos(arguments.data / "jigsaws/videos")[::9]]
+    (scratch / "ninth.txt").write_text("\n".join(ninth))  # the baseline needs hours for all of them
     inputs = {
-        "jhmdb": [arguments.data / "jhmdb/videos", "--dataset", arguments.data / "jhmdb/split1.csv"],
-        "jigsaws": [arguments.data / "jigsaws/videos"],
+        "jhmdb": (2.5, [arguments.data / "jhmdb/videos", "--dataset", arguments.data / "jhmdb/split1.csv"]),
+        "a ninth of jigsaws": (8, [scratch / "ninth.txt"]),
     }
-    for name, given in inputs.items():
+    for name, (ratio, given) in inputs.items():
         ours, _ = cost("run", *given, "--out", (arguments.keep or scratch) / f"{name}-run")
         report(name, f"{ours:.0f}")
         if arguments.baseline:
-            other, _ = cost("run", *given, "--out", scratch / f"{name}-baseline", program=arguments.baseline)
-            report(f"{name}, the baseline", f"{other:.0f}: {other / ours:.1f}x")
+            out, limit = scratch / f"{name}-baseline", ratio * ours
+            other, _ = cost("run", *given, "--out", out, program=arguments.baseline, limit=limit)
+            stored = int(tssl.FeatureCache.open(out / "cache").frame_counts.sum())
+            ending = f", and stopped with {stored:,} frames in its cache" * (other == limit)
+            report(f"{name}, the baseline", f"{other:.0f}: {other / ours:.1f}x{ending}")
 
 
 if __name__ == "__main__":

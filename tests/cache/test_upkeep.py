@@ -79,7 +79,7 @@ def test_dropping_and_compacting_beside_a_reader(made, monkeypatch, capsys):
     assert list(before) == ["a.mp4", "d.mp4", "e.mp4"]
     info = tssl.compact(cache).info()
     assert (info["parts"], everything(cache)) == (3, before)  # a part for each stream
-    assert info["streams"]["tokens"] == info["frames"] * (2 * (96 + 4) + 8)
+    assert info["streams"]["tokens"] == 3 * 4 * (2 * (96 + 4) + 8)
     assert (
         reader.gather(np.zeros((4, 1), int), np.arange(4)[:, None], np.arange(2)).tobytes()
         == before["a.mp4"][0]

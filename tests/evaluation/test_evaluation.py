@@ -159,10 +159,8 @@ def test_a_head_refuses_tokens_of_another_kind(tmp_path, clips, encoder, finishe
 
 
 def test_a_head_from_jhmdb_works_on_weizmann(tmp_path, data, encoder):
-    options = {
-        "encoder": encoder,
-        "precision": "fp32",
-    }  # its weights are random, so the flow must do the work
+    """The encoder's weights are random, so the flow must do the work."""
+    options = {"encoder": encoder, "precision": "fp32"}
     jhmdb = tssl.extract(find_videos(data / "jhmdb/videos")[::15], tmp_path / "jhmdb", **options).cache
     head = tssl.pretrain_temporal(jhmdb, tmp_path / "head", steps=100)
     weizmann = tssl.extract(data / "weizmann", tmp_path / "weizmann", like=jhmdb.path, views=1).cache

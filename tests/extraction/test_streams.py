@@ -158,6 +158,17 @@ def test_idle_frames_are_not_encoded_but_slow_and_small_changes_are(tmp_path, en
     assert (tokens["spot"][7] != tokens["spot"][8]).any()
 
 
+def test_a_faint_change_waits_at_most_two_seconds(tmp_path, encoder, monkeypatch):
+    from tssl.extraction.frames import KeptFrame, kept_frames
+
+    write_video(video := tmp_path / "still.mp4", [scene(1)[0]] * 100, 10)
+    spec = tssl.extract(video, tmp_path / "cache", encoder=encoder, views=1).cache.spec
+    monkeypatch.setattr("tssl.video.flow.changed", lambda before, after, margin=2: margin <= 1)
+    frames = [frame for frame in kept_frames(video, spec) if isinstance(frame, KeptFrame)]
+    encoded = [frame.seconds for frame in frames if frame.pixels is not None]
+    assert encoded == pytest.approx([0, 0.5, 1, 1.5, 3.5, 5.5, 7.5, 9.5])
+
+
 def test_only_a_part_of_a_large_collection_gets_augmented_views(tmp_path, encoder, monkeypatch):
     monkeypatch.setattr(agreement, "AUGMENTED_FRAMES", 24)
     for seed in range(24):
