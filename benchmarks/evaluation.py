@@ -21,7 +21,7 @@ from sklearn.linear_model import LogisticRegression
 
 import tssl
 from tssl._core.hardware import pick_device
-from tssl.evaluation.probe import LinearProbe
+from tssl.labelling.probe import LinearProbe
 from tssl.video.sources import frame_files
 from tssl.video.writer import write_video
 

@@ -19,10 +19,10 @@ from joblib import Parallel, delayed
 
 import tssl
 from tssl.ablation.studies import STUDIES
+from tssl.datasets.protocol import Protocol
 from tssl.datasets.table import Row, read_table
 from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE
 from tssl.evaluation.outcome import Outcome
-from tssl.evaluation.protocol import Protocol
 from tssl.features.fusion import feature_mixes
 from tssl.features.readout import span_components, tracks_for
 from tssl.temporal.custom import NO_CODE

@@ -13,10 +13,10 @@ from tssl._core.settings import given, named_options
 from tssl.cache.reader import read_spec
 from tssl.cache.records import SETTINGS
 from tssl.cache.spec import ExtractOptions, ExtractSettings
+from tssl.datasets.protocol import make_protocol
 from tssl.datasets.table import match_rows, train_rows
 from tssl.encoders.files import METADATA, trained_on, video_model
 from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE, DINO
-from tssl.evaluation.protocol import make_protocol
 from tssl.extraction.extract import Extraction, extract
 from tssl.report.evaluate import evaluate
 from tssl.report.page import check_target, write_report

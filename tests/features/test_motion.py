@@ -7,9 +7,9 @@ from sklearn.decomposition import PCA
 
 import tssl
 from tssl.cache.streams import Track
+from tssl.datasets.protocol import make_protocol
 from tssl.datasets.table import Row
 from tssl.evaluation.outcome import Outcome
-from tssl.evaluation.protocol import make_protocol
 from tssl.features.fitting import principal_axes
 from tssl.features.fusion import Mix
 from tssl.features.readout import span_components, tracks_for

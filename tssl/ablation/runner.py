@@ -26,9 +26,9 @@ from tssl.ablation.report import Ablation, summarise
 from tssl.ablation.studies import STUDIES
 from tssl.ablation.tokens import variant_cache
 from tssl.cache.reader import FeatureCache
+from tssl.datasets.protocol import Protocol, cross_validation, make_protocol
 from tssl.datasets.table import Row, match_rows, shared_groups
 from tssl.evaluation.outcome import Outcome
-from tssl.evaluation.protocol import Protocol, cross_validation, make_protocol
 from tssl.evaluation.scores import count_leaks, held_out_pretext
 from tssl.extraction.variants import CacheVariants
 from tssl.features.fusion import feature_mixes

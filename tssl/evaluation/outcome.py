@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from tssl.datasets.protocol import Protocol
 from tssl.evaluation.gait import gait_scores
-from tssl.evaluation.probe import probe_scores
-from tssl.evaluation.protocol import Protocol
 from tssl.features.fusion import Mix, fuse
 from tssl.features.spans import Components
+from tssl.labelling.probe import probe_scores
 from tssl.metrics import classification as metrics
 from tssl.search.store import VectorStore
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from tssl._core.artefact import PathLike, claim_folder, write_json
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.reader import FeatureCache
+from tssl.datasets.protocol import make_protocol
 from tssl.datasets.table import match_rows
 from tssl.evaluation.outcome import Outcome
-from tssl.evaluation.protocol import make_protocol
 from tssl.evaluation.scores import count_leaks
 from tssl.extraction.variants import CacheVariants
 from tssl.features.fusion import feature_mixes

@@ -7,9 +7,9 @@ from tssl._core.artefact import PathLike
 from tssl._core.hardware import pick_device
 from tssl._core.progress import Progress, tracked
 from tssl.cache.reader import FeatureCache
+from tssl.datasets.protocol import Protocol, make_protocol
 from tssl.datasets.table import match_rows, shared_groups
 from tssl.evaluation.outcome import Outcome
-from tssl.evaluation.protocol import Protocol, make_protocol
 from tssl.features.fusion import feature_mixes
 from tssl.features.readout import cache_components
 from tssl.features.spans import Components

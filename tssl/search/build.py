@@ -39,10 +39,10 @@ from tssl.encoders.files import local_files
 from tssl.features.fusion import MIN_VIDEOS_TO_STANDARDISE, feature_mixes
 from tssl.features.readout import load_head, span_components, tracks_for
 from tssl.features.spans import Components, joined
+from tssl.features.windows import window_counts, window_spans
 from tssl.search import store
 from tssl.search.index import ENCODER, HEAD, SOURCES, VideoIndex
 from tssl.search.subindex import SubIndex
-from tssl.search.windows import window_counts, window_spans
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head

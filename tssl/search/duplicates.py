@@ -15,9 +15,9 @@ from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.cache.streams import FLOW
 from tssl.datasets.table import match_rows
+from tssl.features.windows import HOPS, window_counts
 from tssl.search.build import SubIndexBuilder
 from tssl.search.subindex import SubIndex
-from tssl.search.windows import HOPS, window_counts
 
 THRESHOLD = 0.18
 _WINDOW_SECONDS, _QUERY_WINDOWS, _NEIGHBOURS, _CANDIDATES = 2.0, 3, 60, 8

@@ -20,9 +20,9 @@ from tssl._core.progress import SILENT, Progress
 from tssl.cache.spec import CacheSpec
 from tssl.cache.streams import FLOW, TOKENS, covered_seconds
 from tssl.features.readout import load_head, span_components
+from tssl.features.windows import HOPS, window_counts, window_spans
 from tssl.search.moments import Hit, QueryVectors, find_moments, query_windows
 from tssl.search.subindex import SubIndex
-from tssl.search.windows import HOPS, window_counts, window_spans
 from tssl.video.sources import is_image
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from operator import itemgetter
 
 import numpy as np
 
+from tssl.features.windows import HOPS
 from tssl.search.subindex import SubIndex
-from tssl.search.windows import HOPS
 
 MAX_QUERY_WINDOWS = 16
 _NEARLY_AS_GOOD = 0.9  # a still's hit grows over neighbouring windows with this share of its score

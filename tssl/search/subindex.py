@@ -12,8 +12,8 @@ from tssl._core.artefact import file_crc, read_json, write_json
 from tssl._core.errors import TsslError
 from tssl.features.fusion import Fusion, Mix
 from tssl.features.spans import Components
+from tssl.features.windows import window_counts
 from tssl.search.store import VectorStore
-from tssl.search.windows import window_counts
 
 _TABLE, _VECTORS, _STATISTICS = "layer.json", "vectors.faiss", "statistics.safetensors"
 _TUNING_QUERIES = 200

@@ -1,0 +1,1 @@
+"""These modules learn labels from a cache, and find structure without any."""
