@@ -83,6 +83,7 @@ def export(
         str | None,
         option("tokens, static, drift, temporal or fused.", "tokens for .h5 without a head, else fused"),
     ] = None,
+    moments: Annotated[bool, flag("--moments", "Write a vector for each window, with its times.")] = False,
     overwrite: o.Replace = False,
 ) -> None:
     """Write frame tokens, or a vector for each video, for other tools."""

@@ -5,7 +5,7 @@ import sys
 
 from tssl._core.errors import SettingError, TsslError
 
-from . import chains, caching, training, searching, scoring, propagating  # noqa: F401  # isort: skip  (the order of --help)
+from . import chains, caching, training, labelling, searching, scoring, propagating  # noqa: F401  # isort: skip  (the order of --help)
 from .command import app
 from .console import warn
 

@@ -30,10 +30,12 @@ Videos = Annotated[Path, Argument(help="A folder of videos or of frame folders, 
 Cache = Annotated[Path, Argument(help="A folder made by `tssl extract`.")]
 Head = Annotated[Path | None, option("A folder made by `tssl pretrain-temporal`.")]
 TrainRows = Annotated[Path | None, option("A table: use only its train rows, and no label.")]
-Table = Annotated[Path, option("A CSV with video, label, and split or group.")]
+Table = Annotated[Path, option("A CSV with video, label, and split or group; or with start and end.")]
 MovedVideos = Annotated[Path | None, option("Where the videos are now, if they are needed and moved.")]
 Index = Annotated[Path, option("A folder made by `tssl index`.")]
-Replace = Annotated[bool, flag("--overwrite", "Replace another file of that name.")]
+Replace = Annotated[bool, flag("--overwrite", "Replace what is already there.")]
+Background = Annotated[bool, flag("--background", "Take the unmarked time between intervals for a class.")]
+Seed = Annotated[int, option("The seed of all that is random.")]
 Json = Annotated[bool, flag("--json", "Write JSON alone to standard output.")]
 Encoder = Annotated[
     str | None, _tokens("A timm name, a Hugging Face id, a model's folder or a checkpoint.", DEFAULT_ENCODER)

@@ -8,7 +8,7 @@ from typer import Argument
 
 import tssl
 from tssl.ablation.studies import STUDIES
-from tssl.datasets.official import READERS
+from tssl.datasets.convert import READERS
 
 from . import options as o
 from . import tables
@@ -45,10 +45,11 @@ def evaluate(
     dataset: o.Table,
     head: o.Head = None,
     report: Annotated[Path | None, option("The HTML report.", "tssl-report.html; none with --json")] = None,
+    background: o.Background = False,
     per_class: Annotated[bool, flag("--per-class", "Also list each class's scores.")] = False,
     json: o.Json = False,
 ) -> None:
-    """Score static, drift, temporal and fused features by retrieval and a linear probe."""
+    """Score static, drift, temporal and fused features by retrieval and a probe, or as timelines."""
     del keywords["per_class"]
     keywords["report"] = report = report or (None if json else Path("tssl-report.html"))
     (show_json if json else tables.show_scores)(scores := tssl.evaluate(**keywords))

@@ -6,7 +6,9 @@ from typing import Annotated
 from typer import Argument
 
 import tssl
+from tssl._core.artefact import check_replaceable, write_file
 from tssl._core.settings import given
+from tssl.datasets.table import Row, table_bytes
 
 from . import options as o
 from . import tables
@@ -40,16 +42,28 @@ def retrieve(
     k: Annotated[int, flag("-k", "How many neighbours.")] = 10,
     start: Annotated[float | None, option("Use the query from this second on.")] = None,
     end: Annotated[float | None, option("Use the query up to this second.")] = None,
+    every: Annotated[bool, flag("--all", "Find every moment that is like it, instead of -k.")] = False,
+    within: Annotated[str | None, option("Look in this indexed video alone.")] = None,
     moments: Annotated[
         bool | None, option("What to find.", "moments for a range or an image", "--moments/--whole")
     ] = None,
     motion: Annotated[float | None, option("From 0 (appearance) to 1 (motion).", "the index's")] = None,
+    out: Annotated[Path | None, option("Also write the hits as a table, with the query as label.")] = None,
+    overwrite: o.Replace = False,
     json: o.Json = False,
 ) -> None:
     """List the nearest videos or moments, with their cosines."""
     opened = tssl.VideoIndex.open(index, device=keywords["device"], progress=keywords["progress"])
     requests = [tssl.Query(query, start, end) for query in queries]
-    found = opened.retrieve_many(requests, k, moments=moments, motion=motion)
+    found = opened.retrieve_many(
+        requests, None if every else k, within=within, moments=moments, motion=motion
+    )
+    if out:
+        rows = [
+            Row(label=query, **vars(hit)) for query, hits in zip(queries, found, strict=True) for hit in hits
+        ]
+        check_replaceable(out, overwrite, table := table_bytes(rows, "video", "label", "score"))
+        write_file(out, table)
     if json:
         lists = [[given(vars(hit)) for hit in hits] for hits in found]
         return show_json(lists[0] if len(queries) == 1 else dict(zip(queries, lists, strict=True)))

@@ -75,11 +75,6 @@ def show_finetuned(scores: dict[str, Any]) -> None:
     say(f"{tested}: {found}" if found else "Trained. The table has no test or val row to score.")
 
 
-def show_labels(best: dict[str, dict[str, float]]) -> None:
-    for video, probabilities in best.items():
-        say(f"{video}  " + ", ".join(f"{label} {p:.2f}" for label, p in probabilities.items()))
-
-
 def show_scores(scores: dict[str, Any]) -> None:
     say(f"{scores['protocol']}, in percent:")
     features, intervals = scores["features"], scores["intervals"]["fused"]
@@ -90,7 +85,9 @@ def show_scores(scores: dict[str, Any]) -> None:
     else:  # too many scores for a line
         rows = ([text, *(f"{row[key]:.1f}" for row in features.values())] for key, text in headings.items())
         show_table(("score", *features), rows)
-    shown = ("r1", "map" if "map" in intervals else "linear_top1")
+    shown = (
+        ("r1", "map" if "map" in intervals else "linear_top1") if "r1" in intervals else ("accuracy", "edit")
+    )
     ranges = ", ".join("{} {:.1f} to {:.1f}".format(HEADINGS[key], *intervals[key]) for key in shown)
     say(f"95% intervals of fused: {ranges}")
     if scores.get("pretext", {}).get("videos"):

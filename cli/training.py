@@ -1,4 +1,4 @@
-"""These commands train, or use a trained classifier."""
+"""These commands train."""
 
 from pathlib import Path
 from typing import Annotated
@@ -85,19 +85,4 @@ def finetune(
 ) -> object:
     """Train encoder and head, or a video model, with labels; score the test rows. Run it again to resume."""
     (show_json if json else tables.show_finetuned)((result := tssl.finetune(**keywords)).scores)
-    return result.skipped
-
-
-@command(o.Device)
-def classify(
-    keywords: Keywords,
-    videos: o.Videos,
-    model: Annotated[Path, option("A folder made by `tssl finetune`.")],
-    k: Annotated[int, option("How many labels for each video.", True, "-k", min=1)] = 3,
-    json: o.Json = False,
-) -> object:
-    """Label videos with a fine-tuned model."""
-    result = tssl.Classifier.load(model, keywords["device"]).predict(videos, keywords["progress"])
-    best = {video: dict(list(ranked.items())[:k]) for video, ranked in result.chances.items()}
-    (show_json if json else tables.show_labels)(best)
     return result.skipped

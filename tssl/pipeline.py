@@ -19,7 +19,8 @@ from tssl.encoders.files import METADATA, trained_on, video_model
 from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE, DINO
 from tssl.extraction.extract import Extraction, extract
 from tssl.report.evaluate import evaluate
-from tssl.report.page import check_target, write_report
+from tssl.report.html import check_target
+from tssl.report.page import write_report
 from tssl.search.build import build_index
 from tssl.search.index import VideoIndex
 from tssl.temporal.custom import NO_CODE

@@ -10,8 +10,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import normalize
 
 from tssl.datasets.table import Row
-from tssl.evaluation import probe
 from tssl.evaluation.gait import gait_scores
+from tssl.labelling import probe
 from tssl.metrics import classification as metrics
 from tssl.search.store import VectorStore
 from tssl.video.perturb import perturbed

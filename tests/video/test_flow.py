@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tssl.temporal import tubes
 from tssl.video.flow import FlowMeter, changed
 from tssl.video.frames import FLOW_FPS, FLOW_UNIT, thumbnail
-from tssl.video.histograms import flow_histograms, mirrored, speeds
+from tssl.video.histograms import flow_histograms, frame_histograms, mirrored, speeds
 
 SQUARE = np.s_[..., 11:17, 11:17]  # the cells that the square of `scene` covers around its middle second
 BORDER = np.s_[..., :5, :]
@@ -103,7 +103,9 @@ def test_histograms_equal_a_plain_loop(seed):
 
 def test_mirroring_a_tube_equals_mirroring_its_flow():
     flow, clips = stored_flow(0, 8), torch.arange(8)[None]
-    (own, weights), (other, other_weights) = (tubes.moving_tubes(f, clips) for f in (flow, mirrored(flow)))
+    (own, weights), (other, other_weights) = (
+        tubes.moving_tubes(frame_histograms(f), clips) for f in (flow, mirrored(flow))
+    )
     np.testing.assert_allclose(weights, other_weights, rtol=1e-4)
     np.testing.assert_allclose(tubes.mirrored_tubes(own), other, atol=0.02)
 
@@ -111,7 +113,7 @@ def test_mirroring_a_tube_equals_mirroring_its_flow():
 def test_training_and_the_read_out_see_the_same_tubes():
     flow = torch.zeros(8, 2, 28, 28, dtype=torch.int8)
     flow[..., 12:16, 12:16] = stored_flow(0, 8)[..., :4, :4]
-    read = tubes.moving_tubes(flow, torch.arange(8)[None])[0][0]
+    read = tubes.moving_tubes(frame_histograms(flow), torch.arange(8)[None])[0][0]
     sampled = tubes.sample_tubes(flow.expand(32, -1, -1, -1, -1).contiguous(), np.random.default_rng(0))
     gaps = torch.cdist(sampled.flatten(1), torch.cat([read, tubes.mirrored_tubes(read)]).flatten(1))
     assert (gaps.min(1).values < 0.2).float().mean() > 0.8  # a few are drawn at places that move less

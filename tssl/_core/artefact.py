@@ -29,6 +29,9 @@ _MAKERS = {
     "encoder": "pretrain-frames",
     "propagation": "propagate",
     "classifier": "finetune",
+    "model": "fit",
+    "discovery": "discover",
+    "clips": "cut",
 }
 
 
@@ -51,6 +54,10 @@ def _find_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
     if kind == "cache" and isinstance(manifest, dict):
         manifest = manifest.get("attributes")
     return manifest if isinstance(manifest, dict) and manifest.get("kind") == f"tssl-{kind}" else None
+
+
+def is_kind(folder: PathLike, kind: str) -> bool:
+    return _find_manifest(Path(folder), kind) is not None
 
 
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:

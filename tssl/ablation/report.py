@@ -1,7 +1,5 @@
 """An ablation reports each score's mean and standard deviation across seeds, as tables and a plot."""
 
-import csv
-import io
 import re
 from collections import defaultdict
 from dataclasses import asdict, dataclass
@@ -11,10 +9,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from tssl._core.artefact import write_file, write_json
-from tssl._core.text import inert
+from tssl.datasets.table import csv_bytes
 from tssl.metrics.names import HEADINGS, heading
 
-_SHOWN = ("r1", "r5", "linear_top1", "map", "ofl_ap", "tsp_top1")
+_SHOWN = ("r1", "r5", "linear_top1", "map", "accuracy", "edit", "f1_50", "ofl_ap", "tsp_top1")
 
 
 @dataclass(frozen=True)
@@ -58,13 +56,12 @@ class Ablation:
     _repr_markdown_ = markdown  # notebooks show the table
 
     def csv(self) -> str:
-        writer, columns = csv.writer(text := io.StringIO()), list(product(self.metrics, ("mean", "spread")))
-        writer.writerow(["variant", "seeds", *map("_".join, columns)])
-        for name, row in self.scores.items():
-            values = (getattr(row.get(metric), statistic, None) for metric, statistic in columns)
-            cells = ("" if value is None else f"{value:.2f}" for value in values)
-            writer.writerow([inert(name), len(row["r1"].seeds), *cells])
-        return text.getvalue()
+        columns = list(product(self.metrics, ("mean", "spread")))
+        rows = (
+            [name, len(row[self.metrics[0]].seeds), *(getattr(row.get(m), s, None) for m, s in columns)]
+            for name, row in self.scores.items()
+        )
+        return csv_bytes(["variant", "seeds", *map("_".join, columns)], rows).decode()
 
     def png(self) -> bytes:
         from tssl.report.figures import Figure, png

@@ -27,12 +27,13 @@ from tssl.ablation.studies import STUDIES
 from tssl.ablation.tokens import variant_cache
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.protocol import Protocol, cross_validation, make_protocol
-from tssl.datasets.table import Row, match_rows, shared_groups
+from tssl.datasets.table import Row, has_intervals, per_video, shared_groups
 from tssl.evaluation.outcome import Outcome
 from tssl.evaluation.scores import count_leaks, held_out_pretext
 from tssl.extraction.variants import CacheVariants
 from tssl.features.fusion import feature_mixes
 from tssl.features.readout import cache_components
+from tssl.labelling.validation import Recordings, TimelineOutcome, labelled_rows
 from tssl.metrics.names import leak_sentences, score_keys
 from tssl.temporal.batches import derive
 from tssl.temporal.custom import NO_CODE
@@ -61,16 +62,20 @@ class _Experiment:
 
 
 def _folds(table: PathLike, cache: FeatureCache, folds: int | None, progress: Progress) -> list[_Fold]:
-    rows = match_rows(table, cache.video_ids, progress)
+    rows = labelled_rows(cache, table, progress)
     train = [row for row in rows if row.split in ("train", "")]
     if folds is None:
-        return [_Fold(train, make_protocol(rows, table))]
+        return [_Fold(per_video(train), make_protocol(rows, table))]
     if type(folds) is not int or folds < 2:
         raise SettingError(f"folds must be a whole number from 2; got {folds!r}")
-    rows = make_protocol([replace(row, split="") for row in train], table).rows
-    whole = cross_validation(rows, folds, table)
-    description = f"{whole.description}, a head for each"
-    return [_Fold(list(compress(rows, fold[0])), Protocol(rows, [fold], description)) for fold in whole.folds]
+    withheld = frozenset(row.video for row in rows) - {row.video for row in train}
+    whole = cross_validation(
+        make_protocol([replace(row, split="") for row in train], table).rows, folds, table
+    )
+    whole = replace(whole, description=f"{whole.description}, a head for each", withheld=withheld)
+    return [
+        _Fold(per_video(compress(whole.rows, fold[0])), replace(whole, folds=[fold])) for fold in whole.folds
+    ]
 
 
 def _experiment(variant: Variant, seed: int, fold: _Fold, cache: FeatureCache, out: Path) -> _Experiment:
@@ -79,8 +84,10 @@ def _experiment(variant: Variant, seed: int, fold: _Fold, cache: FeatureCache, o
         fold.protocol,
         None,
     )
-    rows, queries = [vars(row) for row in protocol.rows], [mask.tolist() for _, mask in protocol.folds]
+    rows, queries = list(map(repr, protocol.rows)), [mask.tolist() for _, mask in protocol.folds]
     inputs: list[Any] = [cache.fingerprint(protocol.video_ids), rows, queries, variant.feature]
+    if has_intervals(protocol.rows):  # a timeline model has a seed, and learns from other videos too
+        inputs += [cache.fingerprint(), seed]
     if variant.needs_head:
         ids, groups = [row.video for row in fold.train], [row.group for row in fold.train]
         settings = derive(settings, cache, ids)  # so that `auto` and its value share a head
@@ -108,9 +115,15 @@ def _carry_out(runs: list[_Experiment], device: str) -> None:
             trained = tuple(f"{task.name}_" for task in head.model.tasks if task.weight)
             scores["pretext"] = [key for key in score_keys(pretext) if key.startswith(trained)]
             scores |= {key: pretext[key] for key in scores["pretext"]}
-        components, mixes = cache_components(cache, protocol.video_ids, head), feature_mixes(head, cache)
-        outcome = Outcome.of(components, mixes[variant.feature], protocol, pick_device(device))
-        write_json(run.result, scores | outcome.scores())
+        if has_intervals(protocol.rows):
+            recordings = Recordings.read(cache, protocol.rows, head, protocol.withheld, SILENT)
+            scores |= TimelineOutcome.of(
+                recordings.of_feature(variant.feature), protocol, run.settings.seed
+            ).scores()
+        else:
+            components, mixes = cache_components(cache, protocol.video_ids, head), feature_mixes(head, cache)
+            scores |= Outcome.of(components, mixes[variant.feature], protocol, pick_device(device)).scores()
+        write_json(run.result, scores)
 
 
 def _carry_out_all(runs: list[_Experiment], jobs: int | None, device: str, progress: Progress) -> None:
@@ -163,12 +176,16 @@ def ablate(
     claim_folder(out, "ablation")
     (out / _SCORES).mkdir(exist_ok=True)
 
+    timelines = {has_intervals(table[0].protocol.rows) for table in tables}
+    if len(timelines) > 1:
+        raise SettingError("tables of intervals and of whole videos have other scores; ablate them apart")
     ids = {video for table in tables for fold in table for video in fold.protocol.video_ids}
+    ids.update(base.video_ids * any(timelines))
     caches, runs = CacheVariants(base, ids, videos, out, device, progress), defaultdict(list)
     notes = [" + ".join(dict.fromkeys(table[0].protocol.description for table in tables))]
     notes[0] += f"; the mean of {len(tables)} tables." if len(tables) > 1 else "."
     for variant in asked:
-        seeded = variant.needs_head or variant.trains_encoder
+        seeded = variant.needs_head or variant.trains_encoder or any(timelines)
         shared = None if variant.trains_encoder else variant_cache(caches, variant, [], 0)
         for (number, table), seed in product(enumerate(tables), seed_list[: None if seeded else 1]):
             for fold in table:

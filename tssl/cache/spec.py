@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal, TypedDict
 
-from tssl._core.artefact import PathLike
-from tssl._core.errors import SettingError
+from tssl._core.artefact import PathLike, differences
+from tssl._core.errors import SettingError, TsslError
 from tssl._core.settings import Count, Range, Settings, Share
 from tssl.cache.streams import FLOW, MOVING, TOKENS, Stream, all_streams
 from tssl.encoders.files import trained_on
@@ -113,3 +113,18 @@ class CacheSpec:
         """Return the values that two caches must share for a head trained on one to serve the other."""
         encoder = {key: value for key, value in asdict(self.encoder).items() if key != "name"}
         return encoder | {key: getattr(self.settings, key) for key in ("fit", "frame_step", "fps")}
+
+    def check_serves(self, manifest: dict[str, Any], owner: object, kind: str, name: object) -> None:
+        """Refuse the cache `name` unless it has the tokens and streams that a head or model was made for."""
+        if found := differences(manifest["tokens"], self.token_space()):
+            raise TsslError(
+                f"{owner} does not fit {name}: it is for tokens of {manifest['encoder']} "
+                f"with {found}; use the {kind}'s settings (`extract` has --like), or train another {kind}"
+            )
+        if lacking := set(manifest.get("streams", ())) - self.streams.keys():
+            how = (
+                f"extract with --like the {kind}'s cache"
+                if MOVING in lacking
+                else "add it with `extract --flow`"
+            )
+            raise TsslError(f"{owner} reads the stream {min(lacking)}, which {name} lacks; {how}")

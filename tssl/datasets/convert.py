@@ -1,14 +1,18 @@
 """Convert official annotations to a dataset table, for `tssl dataset`."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tssl._core.artefact import PathLike, check_replaceable, write_file
 from tssl._core.errors import SettingError, TsslError, check_choice, check_range
 from tssl._core.progress import SILENT, Progress
-from tssl.datasets.official import READERS, Annotations
-from tssl.datasets.table import Row, split_clash, table_text
+from tssl.datasets import official
+from tssl.datasets.events import boris, jigsaws
+from tssl.datasets.official import Annotations
+from tssl.datasets.table import Row, split_clash, table_bytes
+
+READERS = official.READERS | {"jigsaws": jigsaws, "boris": boris}
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,16 @@ def make_table(
         raise SettingError(f"{name} has one split; leave --split out")
     if not path.exists():
         raise TsslError(f"{path} does not exist; give the folder of the official annotations")
-    rows: dict[str, Row] = {}
+    rows: dict[tuple[str, float | None], Row] = {}
     for row in READERS[name](Annotations(path, split)):
-        if (other := rows.setdefault(row.video, row)) != row:
+        if (other := rows.setdefault((row.video, row.start), row)) != row:
             clash = split_clash(other, row) or "listed with two labels"
             raise TsslError(f"{path}: {row.video} is {clash}; keep one")
     if not rows:
         raise TsslError(f"{path} names no video of {name}; check the data set's name and the path")
-    train_first = sorted(rows.values(), key=lambda row: (row.split != "train", row.split, row.video))
-    table = DatasetTable(out, train_first)
-    text = table_text(table.rows).encode(errors="surrogateescape")
+    ordered = sorted(rows.values(), key=lambda row: (row.split != "train", row.split, row.video, row.span))
+    table = DatasetTable(out, ordered)
+    text = table_bytes([replace(row, group=row.group or row.video * (not row.split)) for row in ordered])
     check_replaceable(out, overwrite, text)
     write_file(out, text)
     if len(table.splits) == 1 and table.rows[0].split:

@@ -50,7 +50,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in lines if line)
 
 
-def _matches(path: Path, pattern: str, example: str) -> Iterator[re.Match[str]]:
+def matching_lines(path: Path, pattern: str, example: str) -> Iterator[re.Match[str]]:
     for number, line in _lines(path):
         found = re.fullmatch(pattern, line.replace("\\", "/"))
         if line.startswith("# ") or (line[0] == "#" and not found):  # some of HMDB51's names start with #
@@ -96,7 +96,7 @@ def _clip_name(path: Path, video: str, start: str, end: str) -> str:
 def ucf101(source: Annotations) -> Iterator[Row]:
     pattern = r"(([^/]+)/\S+_g\d+)_c\d+\.\w+(?=\s|$)(\s+\d+)?"
     for path in source.files(rf"(train|test)list0?{source.split}\.txt", f"trainlist{source.split:02}.txt"):
-        for found in _matches(path, pattern, "Archery/v_Archery_g08_c01.avi 3"):
+        for found in matching_lines(path, pattern, "Archery/v_Archery_g08_c01.avi 3"):
             yield Row(found[0].split()[0], found[2], _split_of(path), found[1])
 
 
@@ -104,7 +104,9 @@ def hmdb51(source: Annotations) -> Iterator[Row]:
     """Read HMDB51 or JHMDB. A clip's name is made of its source video's name, its class and five tags."""
     for path in source.files(rf".+_test_split{source.split}\.txt", f"run_test_split{source.split}.txt"):
         label = path.name.lower().rpartition("_test_split")[0]
-        for video, code in (found.groups() for found in _matches(path, r"(.+?)\s+([012])", "clip.avi 1")):
+        for video, code in (
+            found.groups() for found in matching_lines(path, r"(.+?)\s+([012])", "clip.avi 1")
+        ):
             if code != "0":
                 origin = re.sub(rf"_{re.escape(label)}(_[^_]+){{6}}$", "", video)
                 yield Row(f"{label}/{video}", label, "train" if code == "1" else "test", f"{label}/{origin}")
@@ -191,7 +193,7 @@ def listed(source: Annotations) -> Iterator[Row]:
     for path in source.files(pattern, "train.txt"):
         labels: dict[str, list[str]] = {}
         several = False
-        for found in _matches(path, r"(.+?)((?:[\s,;]+\d+)+)", "clip.mp4 3"):
+        for found in matching_lines(path, r"(.+?)((?:[\s,;]+\d+)+)", "clip.mp4 3"):
             video, numbers = found[1].strip('"'), re.findall(r"\d+", found[2])
             is_frames = not has_video_suffix(video) and len(numbers) > 1
             several |= len(numbers[is_frames:]) > 1

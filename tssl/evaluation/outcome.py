@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from tssl.datasets.protocol import Protocol
 from tssl.evaluation.gait import gait_scores
 from tssl.features.fusion import Mix, fuse
 from tssl.features.spans import Components
-from tssl.labelling.probe import probe_scores
+from tssl.labelling.probe import VideoProbe
 from tssl.metrics import classification as metrics
 from tssl.search.store import VectorStore
 
@@ -32,19 +31,16 @@ class Outcome:
     @classmethod
     def of(cls, components: Components, mix: Mix, protocol: Protocol, device: torch.device = _CPU) -> Outcome:
         """Score one feature. Each fold fits its scaling and its probe on its own gallery."""
-        _, truth, multi_label = protocol.labels
-        rows, groups = np.array(protocol.rows), np.array([row.group for row in protocol.rows])
-        folds, gait = [], None
+        truth = protocol.labels[1]
+        rows, folds, gait = np.array(protocol.rows), [], None
         for gallery, is_query in protocol.folds:
             vectors = fuse(components, mix, gallery)
             known, queries = vectors[gallery], vectors[is_query]
             labels, right = truth[gallery], truth[is_query]
             cosines, near = VectorStore.over(known).search(queries, metrics.KNN_K)
             found = metrics.retrieval_hits(near, labels, right)
-            weightings = chain([vectors], (fuse(components, other, gallery) for other in mix.for_probes()))
-            class_scores = probe_scores(
-                weightings, gallery, labels, groups[gallery].tolist(), multi_label, device
-            )
+            probe = VideoProbe.train(components, mix, protocol, gallery, device)
+            class_scores = probe({name: each[is_query] for name, each in components.items()})
             fold = {f"r{k}": found[:, :k][:, -1] for k in KS}
             fold |= {f"linear_top{k}": metrics.top_hits(class_scores, right, k) for k in (1, 5)}
             fold["knn_top1"] = metrics.top_hits(metrics.knn_votes(cosines, near, labels), right, 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from tssl._core.artefact import PathLike, claim_folder, write_json
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.reader import FeatureCache
+from tssl.datasets.labels import label_matrix
 from tssl.datasets.protocol import make_protocol
 from tssl.datasets.table import match_rows
 from tssl.evaluation.outcome import Outcome
@@ -40,6 +41,7 @@ def robustness(
     for name in (f"{kind}:{severity}" for kind in kinds for severity in severities):
         variants[name] = replace(cache.spec.settings, perturbation=name, views=1)
     protocol = make_protocol(match_rows(dataset, cache.video_ids, progress), dataset)
+    label_matrix(protocol.rows, dataset)  # refuses intervals
     count_leaks(cache, protocol, head, progress)
     claim_folder(out, "ablation")
     caches = CacheVariants(cache, set(protocol.video_ids), videos, out, device, progress)

@@ -8,11 +8,12 @@ from tssl._core.hardware import pick_device
 from tssl._core.progress import Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.protocol import Protocol, make_protocol
-from tssl.datasets.table import match_rows, shared_groups
+from tssl.datasets.table import has_intervals, shared_groups
 from tssl.evaluation.outcome import Outcome
 from tssl.features.fusion import feature_mixes
 from tssl.features.readout import cache_components
 from tssl.features.spans import Components
+from tssl.labelling.validation import Recordings, TimelineOutcome, labelled_rows
 from tssl.metrics.names import leak_sentences
 from tssl.temporal.head import Head
 from tssl.temporal.objective import pretext_scores
@@ -23,7 +24,8 @@ MAX_CONFUSION_CLASSES = 1000
 class Evaluation(NamedTuple):
     scores: dict[str, Any]
     protocol: Protocol
-    components: Components  # of the protocol's rows
+    components: Components  # of the protocol's rows, unless those are intervals
+    timelines: TimelineOutcome | None  # of the fused feature, if they are
 
 
 def held_out_pretext(head: Head, cache: FeatureCache, video_ids: list[str]) -> dict[str, Any]:
@@ -45,16 +47,34 @@ def count_leaks(
 
 
 def score_features(
-    cache: FeatureCache, dataset: PathLike, head: Head | None, device: str, progress: Progress
+    cache: FeatureCache,
+    dataset: PathLike,
+    head: Head | None,
+    background: bool,
+    device: str,
+    progress: Progress,
 ) -> Evaluation:
-    protocol = make_protocol(match_rows(dataset, cache.video_ids, progress), dataset)
-    mixes = feature_mixes(head, cache)
-    components = cache_components(cache, protocol.video_ids, head, progress)
-    outcomes: dict[str, Outcome] = {}
-    for name in tracked(list(mixes), "Scoring", "features", progress):
-        same = next((outcomes[other] for other in outcomes if mixes[other] == mixes[name]), None)
-        outcomes[name] = same or Outcome.of(components, mixes[name], protocol, pick_device(device))
-    classes, _, multi_label = protocol.labels
+    protocol = make_protocol(labelled_rows(cache, dataset, progress, background), dataset)
+    mixes, timelines = feature_mixes(head, cache), None
+    outcomes: dict[str, Outcome | TimelineOutcome] = {}
+    if has_intervals(protocol.rows):
+        recordings = Recordings.read(cache, protocol.rows, head, protocol.withheld, progress)
+        components, classes, multi_label = {}, recordings.classes, False
+        for name in mixes:
+            if name == "drift":  # the model sees change by itself
+                outcomes[name] = outcomes["static"]
+            else:
+                outcomes[name] = timelines = TimelineOutcome.of(
+                    recordings.of_feature(name), protocol, 0, progress
+                )
+    else:
+        components, (classes, _, multi_label) = (
+            cache_components(cache, protocol.video_ids, head, progress),
+            protocol.labels,
+        )
+        for name in tracked(list(mixes), "Scoring", "features", progress):
+            same = next((outcomes[other] for other in outcomes if mixes[other] == mixes[name]), None)
+            outcomes[name] = same or Outcome.of(components, mixes[name], protocol, pick_device(device))
     result: dict[str, Any] = {
         "protocol": protocol.description,
         "features": {name: outcome.scores() for name, outcome in outcomes.items()},
@@ -70,4 +90,4 @@ def score_features(
         "tokens": cache.fingerprint(protocol.video_ids),
         "head": head and head.manifest["weights"],
     }
-    return Evaluation(result | count_leaks(cache, protocol, head, progress), protocol, components)
+    return Evaluation(result | count_leaks(cache, protocol, head, progress), protocol, components, timelines)

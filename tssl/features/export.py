@@ -17,6 +17,7 @@ from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import HDF5_SUFFIXES
 from tssl.features.fusion import feature_mixes, fuse
 from tssl.features.readout import cache_components, load_head
+from tssl.features.windows import HOPS, MOMENT_SECONDS, window_counts
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
@@ -41,12 +42,14 @@ def _write_hdf5(
                 dataset.attrs.update({name: rows[:], f"{name}_timestamps": seconds})
 
 
-def _write_parquet(file: BinaryIO, videos: list[str], vectors: np.ndarray, about: dict[str, Any]) -> None:
+def _write_parquet(
+    file: BinaryIO, columns: dict[str, Any], vectors: np.ndarray, about: dict[str, Any]
+) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
-    pq.write_table(pa.table({"video": videos, "vector": column}, metadata={"tssl": json.dumps(about)}), file)
+    pq.write_table(pa.table(columns | {"vector": column}, metadata={"tssl": json.dumps(about)}), file)
 
 
 def export(
@@ -55,14 +58,20 @@ def export(
     head: PathLike | Head | None = None,
     *,
     feature: str | None = None,
+    moments: bool = False,
     overwrite: bool = False,
     device: str = "auto",
     progress: Progress = SILENT,
 ) -> Path:
-    """Export a cache in the format of `out`'s suffix. HDF5 gets tokens unless a head or feature is given."""
+    """Export a cache in the format of `out`'s suffix. HDF5 gets tokens unless a head or feature is given.
+
+    With `moments`, there is a vector for each window of 2 seconds, with its `start` and `end`.
+    """
     cache, out = FeatureCache.open(cache).check_filled(), Path(out)
     suffix, ids = out.suffix.lower(), out.with_suffix(".ids.json")
-    check_choice("the file's suffix", suffix, (*HDF5_SUFFIXES, ".npz", ".npy", ".parquet"))
+    check_choice(
+        "the file's suffix", suffix, (".parquet", ".npz", *(() if moments else (".npy", *HDF5_SUFFIXES)))
+    )
     feature = feature or ("tokens" if suffix in HDF5_SUFFIXES and head is None else "fused")
     if feature == "tokens" and suffix not in HDF5_SUFFIXES:
         raise SettingError(
@@ -81,16 +90,24 @@ def export(
     else:
         mixes = feature_mixes(head := load_head(head, device), cache)
         check_choice("feature", feature, ("tokens", *mixes))
-        components = cache_components(cache, videos, head, progress)
+        components = cache_components(cache, videos, head, progress, MOMENT_SECONDS * moments)
         vectors = fuse(components, replace(mixes[feature], fitted=head.fitted if head else {}))
         rows = zip(videos, vectors, strict=True)
+    times = {}
+    if moments:
+        counts = window_counts(cache.durations, MOMENT_SECONDS)
+        starts = np.concatenate(list(map(np.arange, counts))) * MOMENT_SECONDS / HOPS
+        times = {"start": starts, "end": np.minimum(starts + MOMENT_SECONDS, cache.durations.repeat(counts))}
+        videos = np.repeat(np.array(videos, object), counts).tolist()
     with new_file(out) as path, path.open("w+b") as file:
         if suffix in HDF5_SUFFIXES:
             _write_hdf5(file, cache, rows, about)
         elif suffix == ".parquet":
-            _write_parquet(file, list(map(_text, videos)), vectors, about)
+            _write_parquet(file, {"video": list(map(_text, videos))} | times, vectors, about)
         elif suffix == ".npz":
-            np.savez(file, videos=videos, vectors=vectors, settings=json.dumps(about))
+            np.savez(
+                file, videos=videos, vectors=vectors, settings=json.dumps(about), allow_pickle=False, **times
+            )
         else:
             np.save(file, vectors)
             check_replaceable(ids, overwrite, listed := json.dumps(videos).encode())

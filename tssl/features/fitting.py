@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import faiss
 import numpy as np
 import torch
 
@@ -12,6 +11,7 @@ from tssl.cache.reader import FeatureCache
 from tssl.cache.streams import FLOW, MOVING, TOKENS, Track, Tracks
 from tssl.features import motion
 from tssl.features.fusion import MIN_VIDEOS_TO_STANDARDISE, motion_scale, statistics_of
+from tssl.features.kmeans import kmeans
 from tssl.features.readout import span_components
 from tssl.features.spans import WHOLE_VIDEO, Components, joined, row_ranges, span_means, unit
 from tssl.temporal.head import Head
@@ -69,11 +69,7 @@ def _codebooks(head: Head, windows: list[Tracks], rng: np.random.Generator) -> d
         points = motion.whitened(fitted, name, tubes).numpy()
         # If hardly anything moves in the training videos, random points stand in.
         filling = unit(rng.normal(size=(max(0, 4 * _WORDS - len(points)), points.shape[1])))
-        clusters = faiss.Kmeans(
-            points.shape[1], _WORDS, niter=12, seed=head.settings.seed % 2**31, min_points_per_centroid=1
-        )
-        clusters.train(np.vstack([points, filling], dtype=np.float32))
-        fitted[f"{name} words"] = np.asarray(clusters.centroids)
+        fitted[f"{name} words"] = kmeans(np.vstack([points, filling]), _WORDS, head.settings.seed, rounds=12)
     return fitted
 
 

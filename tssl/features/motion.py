@@ -17,6 +17,7 @@ from tssl.features.layout import layout
 from tssl.features.spans import Components, blocks, row_ranges, signed_root, span_means, unit
 from tssl.temporal.head import Head
 from tssl.temporal.tubes import TUBES_A_CLIP, facing_right, moving_tubes, readout_clips
+from tssl.video.histograms import frame_histograms
 
 TUBE_COMPONENTS = ("flow", "order")
 NEIGHBOURS = 5
@@ -33,7 +34,8 @@ def describe(head: Head, flow: np.ndarray, clips: np.ndarray) -> tuple[dict[str,
     device = next(head.model.parameters()).device
     if head.settings.shuffle_frames:
         clips = np.random.default_rng([head.settings.seed, int(np.abs(flow).sum())]).permuted(clips, axis=1)
-    tubes, weights = moving_tubes(torch.from_numpy(flow).to(device), torch.from_numpy(clips).to(device))
+    histograms = frame_histograms(torch.from_numpy(flow).to(device))
+    tubes, weights = moving_tubes(histograms, torch.from_numpy(clips).to(device))
     weights[0, 0] += 1e-12  # so that there is always one
     tubes = facing_right(tubes[weights > 0])
     return {

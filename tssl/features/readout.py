@@ -11,7 +11,8 @@ from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.cache.streams import FLOW, MOVING, TOKENS, Tracks
 from tssl.features.layout import layout
-from tssl.features.spans import WHOLE_VIDEO, Components, joined, row_ranges, span_means
+from tssl.features.spans import Components, joined, row_ranges, span_means
+from tssl.features.windows import window_counts, window_spans
 from tssl.temporal.samplers import CLIP_FRAMES, spread_clips
 from tssl.video.clock import on_clock
 
@@ -150,10 +151,18 @@ def tracks_for(cache: FeatureCache, video_id: str, head: Head | None) -> Tracks:
 
 
 def cache_components(
-    cache: FeatureCache, video_ids: list[str], head: Head | None, progress: Progress = SILENT
+    cache: FeatureCache,
+    video_ids: list[str],
+    head: Head | None,
+    progress: Progress = SILENT,
+    window_seconds: float = 0,
 ) -> Components:
-    """Return the components of whole cached videos."""
+    """Return the components of whole cached videos, or of each of their windows."""
     if head is not None:
         head.check_fits(cache.spec, cache.path)
-    videos = tracked(video_ids, "Reading out", "videos", progress)
-    return span_components(((tracks_for(cache, video, head), WHOLE_VIDEO) for video in videos), head)
+    counts = window_counts(cache.durations[cache.positions(video_ids)], window_seconds)
+    spans = (window_spans(0, window_seconds, np.arange(count)) for count in counts)
+    tracks = (
+        tracks_for(cache, video, head) for video in tracked(video_ids, "Reading out", "videos", progress)
+    )
+    return span_components(zip(tracks, spans, strict=True), head)

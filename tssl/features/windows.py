@@ -2,6 +2,7 @@
 
 import numpy as np
 
+MOMENT_SECONDS = 2.0  # the usual length of a window
 HOPS = 4  # in one window
 _SLACK = 1e-3  # seconds, for rounded time stamps
 

@@ -1,14 +1,21 @@
 """The linear probe fits scikit-learn's logistic regression in PyTorch, by L-BFGS on whitened coordinates."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import compress
+from typing import Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.special import log_softmax
 from torch import Tensor
 
 from tssl._core.hardware import has_bf16
 from tssl.datasets.folds import group_folds
+from tssl.datasets.protocol import Protocol
+from tssl.features.fusion import Fusion, Mix
+from tssl.features.spans import Components
 from tssl.metrics.classification import mean_average_precision, top_hits
 
 C_VALUES = (1.0, 10.0, 100.0, 1000.0)  # these inverse regularisations suit features of unit length
@@ -86,16 +93,24 @@ class LinearProbe:
         self.weights, self.bias = (scaled * scale)[:-1], (scaled * scale)[-1]
         return self
 
-    def log_probabilities(self, features: np.ndarray) -> np.ndarray:
-        """Return [row, class] log probabilities, or log odds if rows have several labels.
+    def layer(self) -> np.ndarray:
+        """Return [dim + 1, class] weights, then biases. A class without training rows gets -inf."""
+        weights, layer = (
+            self.axes @ self.weights,
+            np.zeros((len(self.mean) + 1, len(self.present)), np.float32),
+        )
+        layer[-1] = -np.inf
+        layer[:, self.present] = torch.cat([weights, (self.bias - self.mean @ weights)[None]]).cpu().numpy()
+        return layer
 
-        A class that the training rows lack gets -inf.
-        """
-        centred = torch.from_numpy(features).to(self.mean) - self.mean
-        logits = centred @ (self.axes @ self.weights) + self.bias
-        found = np.full((len(features), len(self.present)), -np.inf, np.float32)
-        found[:, self.present] = (logits if self.multi_label else logits.log_softmax(1)).cpu().numpy()
-        return found
+    def log_probabilities(self, features: np.ndarray) -> np.ndarray:
+        return layer_scores(self.layer(), features, self.multi_label)
+
+
+def layer_scores(layer: np.ndarray, features: np.ndarray, multi_label: bool) -> np.ndarray:
+    """Return [row, class] log probabilities, or log odds if rows have several labels."""
+    logits = features @ layer[:-1] + layer[-1]
+    return logits if multi_label else log_softmax(logits, axis=1)
 
 
 def choose_regularisation(
@@ -117,23 +132,43 @@ def choose_regularisation(
     return (right[best], confidence[best]), C_VALUES[best]
 
 
-def probe_scores(
+def best_probe(
     weightings: Iterable[np.ndarray],
-    is_train: np.ndarray,
     truth: np.ndarray,
     groups: list[str],
     multi_label: bool,
     device: torch.device,
-) -> np.ndarray:
-    """Return [other row, class] scores from a probe that is fitted and tuned on the train rows alone.
-
-    `weightings` are versions of all rows' features, of which the probe takes the one that validates best.
-    `truth` and `groups` are those of the train rows.
-    """
+) -> tuple[int, LinearProbe]:
+    """Return the index of the version of the features that validates best, and a probe fitted to it."""
     device = device if device.type == "cuda" else torch.device("cpu")  # MPS has no float64
-    tried = (
-        (choose_regularisation(rows[is_train], truth, groups, multi_label, device), rows)
-        for rows in weightings
-    )
-    (_, C), rows = max(tried, key=lambda trial: trial[0][0])
-    return LinearProbe(rows[is_train], truth, multi_label, device).fit(C).log_probabilities(rows[~is_train])
+    tried = ((choose_regularisation(rows, truth, groups, multi_label, device), rows) for rows in weightings)
+    index, ((_, C), rows) = max(enumerate(tried), key=lambda trial: trial[1][0][0])
+    return index, LinearProbe(rows, truth, multi_label, device).fit(C)
+
+
+@dataclass(frozen=True)
+class VideoProbe:
+    """This labels whole videos by a linear probe, on the weighting of components that suits the labels."""
+
+    fusion: Fusion
+    layer: np.ndarray  # as from `LinearProbe.layer`
+    multi_label: bool
+
+    @classmethod
+    def train(
+        cls, components: Components, mix: Mix, protocol: Protocol, rows: np.ndarray, device: torch.device
+    ) -> Self:
+        """Learn from the protocol's rows that the mask `rows` selects, and from nothing else."""
+        (_, truth, multi_label), own = (
+            protocol.labels,
+            {name: each[rows] for name, each in components.items()},
+        )
+        fusions = [Fusion.fit(own, weighting) for weighting in (mix, *mix.for_probes())]
+        groups = [row.group for row in compress(protocol.rows, rows)]
+        best, probe = best_probe(
+            (fusion(own) for fusion in fusions), truth[rows], groups, multi_label, device
+        )
+        return cls(fusions[best], probe.layer(), multi_label)
+
+    def __call__(self, components: Components) -> np.ndarray:
+        return layer_scores(self.layer, self.fusion(components), self.multi_label)

@@ -64,6 +64,23 @@ def mean_average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
     return mean_of_known(AveragePrecision(scores, truth)())
 
 
+def fitted_temperature(logits: np.ndarray, truth: np.ndarray, multi_label: bool, examples: int) -> float:
+    """Return the divisor of held-out logits that makes their probabilities fit best (Guo et al., 2017).
+
+    As in Platt's method, a few independent `examples` cannot prove certainty, even if all are right.
+    """
+    logits, doubt = np.maximum(logits, -50), 1 / (examples + 2)
+    if multi_label:  # each label is a choice between two classes
+        logits, truth = np.outer(logits, [0, 1]), np.stack([~truth.ravel(), truth.ravel()], axis=1)
+    targets = np.where(truth, 1 - doubt, doubt / (truth.shape[1] - 1))
+
+    def loss(temperature: float) -> float:
+        scaled = (logits - logits.max(1, keepdims=True)) / temperature
+        return float((targets * (np.log(np.exp(scaled).sum(1, keepdims=True)) - scaled)).sum())
+
+    return min(np.geomspace(1 / 8, 8, 37).tolist(), key=loss)
+
+
 def interval(score: Callable[[np.ndarray], np.ndarray | float], groups: np.ndarray, cells: int) -> np.ndarray:
     """Return the 95% interval [..., 2] of `score(row_weights)`, by resampling whole groups of rows.
 

@@ -5,6 +5,7 @@ from typing import Any
 
 HEADINGS = {"r1": "R@1", "r5": "R@5", "r10": "R@10", "linear_top1": "linear", "linear_top5": "linear top-5"}
 HEADINGS |= {"knn_top1": "kNN", "map": "mAP", "ap": "AP", "ofl_ap": "OFL AP", "tsp_top1": "TSP top-1"}
+HEADINGS |= {"accuracy": "accuracy", "edit": "edit", "f1_10": "F1@10", "f1_25": "F1@25", "f1_50": "F1@50"}
 _LEAKS = {
     "groups_in_train_and_test": "{:,} groups have both train and query videos, which flatters the scores.",
     "queries_seen_by_encoder": "The encoder trained on {:,} query videos, which may flatter the scores.",

@@ -18,7 +18,7 @@ from tssl._core.errors import TsslError, VideoError
 from tssl._core.progress import SILENT, Progress
 from tssl._core.settings import named_options
 from tssl._core.text import read_text
-from tssl.datasets.table import match_rows
+from tssl.datasets.table import has_intervals, match_rows
 from tssl.metrics.propagation import joint_errors, pck
 from tssl.propagation.tracker import LabelledVideo, PropagationOptions, ShowFrame, Tracker, run_jobs
 from tssl.video.reader import first_frame
@@ -98,7 +98,11 @@ def _jhmdb_jobs(root: Path, dataset: PathLike | None, progress: Progress) -> Ite
         )
     names = list(files)
     if dataset is not None:
-        names = [row.video for row in match_rows(dataset, names, progress) if row.split in ("test", "val")]
+        if has_intervals(rows := match_rows(dataset, names, progress)):
+            raise TsslError(
+                f"{dataset} has intervals, and joints are followed through whole videos; remove them"
+            )
+        names = [row.video for row in rows if row.split in ("test", "val")]
         if not names:
             raise TsslError(f"{dataset} has no test row with joints; check its split column")
     paths = [source.path for source in find_videos(root)]

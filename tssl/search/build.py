@@ -8,19 +8,14 @@ from __future__ import annotations  # signatures name `Head`, which is too slow 
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
-from itertools import compress, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tssl._core.artefact import (
     PathLike,
-    SaveTimer,
     claim_folder,
     fingerprint,
     new_folder,
@@ -29,129 +24,29 @@ from tssl._core.artefact import (
     write_manifest,
 )
 from tssl._core.errors import TsslError, check_range
-from tssl._core.progress import SILENT, Phase, Progress
+from tssl._core.progress import SILENT, Progress
 from tssl._core.settings import given
 from tssl.cache import arrays
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
-from tssl.cache.streams import Tracks
 from tssl.encoders.files import local_files
-from tssl.features.fusion import MIN_VIDEOS_TO_STANDARDISE, feature_mixes
-from tssl.features.readout import load_head, span_components, tracks_for
-from tssl.features.spans import Components, joined
-from tssl.features.windows import window_counts, window_spans
-from tssl.search import store
-from tssl.search.index import ENCODER, HEAD, SOURCES, VideoIndex
+from tssl.features.readout import load_head
+from tssl.features.windows import MOMENT_SECONDS
+from tssl.search.builder import SubIndexBuilder
+from tssl.search.index import ENCODER, HEAD, LONG_SECONDS, SOURCES, VideoIndex
 from tssl.search.subindex import SubIndex
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
 
-DEFAULTS = {"window": 2.0, "recall": 0.95, "exact": False}
-_VIDEOS_AT_ONCE = 64
-_MAX_WINDOWS_A_FRAME = 200
-_OWN_FOLDER = re.compile(r"(videos|moments|model)-[0-9a-f]{16}")
-
-
-def _head_key(head: Head | None) -> Any:
-    return head and [head.manifest["weights"], head.manifest["settings"]]
-
-
-@dataclass
-class SubIndexBuilder:
-    cache: FeatureCache
-    head: Head | None
-    window_seconds: float
-    exact: bool
-    progress: Progress
-
-    def __post_init__(self) -> None:
-        self.counts = window_counts(self.cache.durations, self.window_seconds)
-        self.rows = int(self.counts.sum())
-        if self.rows > _MAX_WINDOWS_A_FRAME * self.cache.frame_counts.sum():
-            raise TsslError(
-                f"the frames of {self.cache.path} are too sparse for such windows; raise --window"
-            )
-        self.exact = self.exact or self.rows <= store.MAX_EXACT
-        settings = self.cache.fingerprint([])
-        self.key = fingerprint([settings, _head_key(self.head), self.window_seconds, self.exact])
-
-    def serves(self, subindex: SubIndex) -> bool:
-        """Return whether a subindex can be updated. It is refitted once its rows have doubled or halved."""
-        fitted = subindex.fitted
-        if self.exact and self.head is not None and self.head.fitted:  # nothing in it depends on the rows
-            return subindex.key == self.key
-        similar = fitted / 2 < self.rows < 2 * fitted and fitted >= MIN_VIDEOS_TO_STANDARDISE
-        return subindex.key == self.key and (similar or (self.rows == fitted and self.current(subindex)))
-
-    def _kept(self, subindex: SubIndex) -> np.ndarray:
-        stored = self.cache.catalogue.videos
-        pairs = zip(subindex.videos, subindex.digests, strict=True)
-        kept = [video in stored and stored[video].source.digest == digest for video, digest in pairs]
-        return np.array(kept, bool)
-
-    def current(self, subindex: SubIndex) -> bool:
-        return len(subindex.videos) == len(self.cache) and bool(self._kept(subindex).all())
-
-    def _components(self, videos: list[str]) -> Iterator[tuple[list[str], Components]]:
-        def rows(group: list[str]) -> Iterator[tuple[Tracks, np.ndarray]]:
-            for video, count in zip(group, self.counts[self.cache.positions(group)], strict=True):
-                yield (
-                    tracks_for(self.cache, video, self.head),
-                    window_spans(0, self.window_seconds, np.arange(count)),
-                )
-
-        # A group depends only on where it starts, so a resumed build has the same batches and rounds alike.
-        ends, cuts = np.append(0, np.cumsum(self.counts[self.cache.positions(videos)])), [0]
-        while (start := cuts[-1]) < len(videos):
-            full = int(np.searchsorted(ends, ends[start] + 16 * _VIDEOS_AT_ONCE))
-            cuts.append(min(full, start + _VIDEOS_AT_ONCE, len(videos)))
-        label = "Indexing moments" if self.window_seconds else "Indexing"
-        with Phase(self.progress, label, "videos", len(videos)) as phase:
-            for start, stop in pairwise(cuts):
-                group = videos[start:stop]
-                yield group, span_components(rows(group), self.head)
-                phase.advance(len(group))
-
-    def _add(self, subindex: SubIndex, videos: list[str], components: Components) -> None:
-        subindex.store.add(subindex.fusion.weighted(components))
-        subindex.videos += videos
-        subindex.digests += map(self.cache.digest, videos)
-        subindex.durations += self.cache.durations[self.cache.positions(videos)].tolist()
-
-    def build(
-        self, subindex: SubIndex | None = None, save: Callable[[SubIndex], object] = lambda _: None
-    ) -> SubIndex:
-        """Remove the videos that have left the cache, and add the new ones. `save` is called now and then."""
-        if subindex is not None and not (kept := self._kept(subindex)).all():
-            counts = window_counts(np.array(subindex.durations), self.window_seconds)
-            subindex.store.keep(np.repeat(kept, counts))
-            for name in ("videos", "digests", "durations"):
-                setattr(subindex, name, list(compress(getattr(subindex, name), kept)))
-        # Videos are added in a scattered order, so that the first rows are a fair sample.
-        wanted = sorted(set(self.cache.video_ids) - set(subindex.videos if subindex else ()), key=fingerprint)
-        stream, sample = self._components(wanted), []
-        if subindex is None:
-            for group, components in stream:
-                sample.append((group, components))
-                if sum(len(components["static"]) for _, components in sample) >= store.TRAINING_ROWS:
-                    break
-            first = joined([components for _, components in sample])
-            mixes = feature_mixes(self.head, self.cache)
-            subindex = SubIndex.fit(first, mixes, self.key, self.window_seconds, self.rows, self.exact)
-            self._add(subindex, [video for group, _ in sample for video in group], first)
-            del sample, first
-        timer = SaveTimer()
-        for group, components in stream:
-            self._add(subindex, group, components)
-            timer.save_if_due(partial(save, subindex))
-        return subindex
+DEFAULTS = {"window": MOMENT_SECONDS, "recall": 0.95, "exact": False}
+_OWN_FOLDER = re.compile(r"(videos|moments|occurrences|model)-[0-9a-f]{16}")
 
 
 def _write_model(out: Path, cache: FeatureCache, head: Head | None, rebuild: bool, progress: Progress) -> str:
     """Store what a file query needs: the head, and the encoder unless the hub has it. Return the folder."""
     spec = cache.spec
-    name = f"model-{fingerprint([cache.fingerprint([]), cache.trials, _head_key(head)])}"
+    name = f"model-{fingerprint([cache.fingerprint([]), cache.trials, head and head.key])}"
     if (out / name).exists() and not rebuild:
         return name
     with new_folder(out / name) as folder:
@@ -230,6 +125,12 @@ def build_index(
         kind: update(kind, SubIndexBuilder(cache, head, size, options["exact"], progress))
         for kind, size in windows.items()
     }
+    if options["window"] and cache.spec.settings.flow and cache.durations.max() >= LONG_SECONDS:
+        from tssl.search.occurrences import OccurrenceBuilder
+
+        folders["occurrences"] = update(
+            "occurrences", OccurrenceBuilder(cache, None, 1.0, options["exact"], progress)
+        )
     sources = {video: revision.source.path for video, revision in cache.catalogue.videos.items()}
     write_json(out / SOURCES, sources, indent=None)
     model = _write_model(out, cache, head, rebuild, progress)

@@ -16,7 +16,7 @@ from tssl.cache.reader import FeatureCache
 from tssl.cache.streams import FLOW
 from tssl.datasets.table import match_rows
 from tssl.features.windows import HOPS, window_counts
-from tssl.search.build import SubIndexBuilder
+from tssl.search.builder import SubIndexBuilder
 from tssl.search.subindex import SubIndex
 
 THRESHOLD = 0.18

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tssl.temporal.head import Head
 
 HEAD, ENCODER, SOURCES = "head", "encoder", "sources.json"
+LONG_SECONDS = 20.0  # from this length on, a video counts as a recording in which moments may recur
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,15 @@ class VideoIndex:
         if not self.window:
             raise TsslError(f"{self.path} has no windows; run `tssl index` with --window 2")
         return self._subindex("moments")
+
+    @cached_property
+    def occurrences(self) -> SubIndex | None:
+        return self._subindex("occurrences") if "occurrences" in self._manifest["layers"] else None
+
+    def _recurs(self, video: str, query: Query) -> bool:
+        """Return whether a query is a small part of a long recording, and so asks where else that happens."""
+        duration = self.duration(video)
+        return duration >= max(LONG_SECONDS, 2 * (min(query.span[1], duration) - query.span[0]))
 
     def __len__(self) -> int:
         return len(self.videos.store)
@@ -171,8 +181,9 @@ class VideoIndex:
     def retrieve_many(
         self,
         queries: Sequence[PathLike | Query],
-        k: int = 10,
+        k: int | None = 10,
         *,
+        within: str | None = None,
         moments: bool | None = None,
         motion: float | None = None,
     ) -> list[list[Hit]]:
@@ -180,9 +191,16 @@ class VideoIndex:
 
         Time ranges and images find moments unless `moments` is False. `motion` is motion's share of the
         score, from 0 (appearance alone) to 1, and None keeps the fused feature's share. A still image is
-        matched by appearance.
+        matched by appearance. A `k` of None finds every moment that is like the query, and `within` is the
+        one video to look in.
         """
-        check_range("k", k, 1)
+        check_range("k", 1 if k is None else k, 1)
+        if k is None or within is not None:
+            if moments is False:
+                raise SettingError("all and within find moments; leave --whole out")
+            moments = True
+        if within is not None:
+            self._position(within)
         check_range("motion", motion or 0, 0, 1)
         results: list[list[Hit]] = [[] for _ in queries]
         whole: dict[float | None, list[tuple[int, QueryVectors]]] = {}
@@ -192,15 +210,17 @@ class VideoIndex:
             by_id = name in self or not os.path.exists(name)
             suggested = query.ranged or (bool(self.window) and not by_id and is_image(Path(name)))
             subindex = self.moments if (suggested if moments is None else moments) else self.videos
+            if subindex.window and by_id and motion is None and self._recurs(name, query):
+                subindex = self.occurrences or subindex
             embedded = self._of_id(name, query, subindex) if by_id else self._of_file(query, subindex)
             share = motion if embedded.seconds else 0.0
             if subindex.window:
-                results[number] = find_moments(subindex, embedded, k, share)
+                results[number] = find_moments(subindex, embedded, k, share, within)
             else:
                 whole.setdefault(share, []).append((number, embedded))
         for share, waiting in whole.items():
             vectors = np.concatenate([embedded.vectors for _, embedded in waiting])
-            found, ids = self.videos.search(vectors, k + 1, share), self.videos.videos
+            found, ids = self.videos.search(vectors, (k or 0) + 1, share), self.videos.videos
             for (number, embedded), scores, rows in zip(waiting, *found, strict=True):
                 own = embedded.own[0] if embedded.own else None
                 hits = (Hit(ids[r], float(s)) for s, r in zip(scores, rows, strict=True) if r >= 0)
@@ -210,24 +230,28 @@ class VideoIndex:
     def retrieve(
         self,
         query: PathLike,
-        k: int = 10,
+        k: int | None = 10,
         *,
         start: float | None = None,
         end: float | None = None,
+        within: str | None = None,
         moments: bool | None = None,
         motion: float | None = None,
     ) -> list[Hit]:
         """Answer one query, as `retrieve_many` does."""
-        return self.retrieve_many([Query(query, start, end)], k, moments=moments, motion=motion)[0]
+        return self.retrieve_many(
+            [Query(query, start, end)], k, within=within, moments=moments, motion=motion
+        )[0]
 
 
 def retrieve(
     query: PathLike,
     index: PathLike | VideoIndex,
-    k: int = 10,
+    k: int | None = 10,
     *,
     start: float | None = None,
     end: float | None = None,
+    within: str | None = None,
     moments: bool | None = None,
     motion: float | None = None,
     device: str = "auto",
@@ -235,4 +259,4 @@ def retrieve(
 ) -> list[Hit]:
     """Answer one query. For several, open a `VideoIndex` once, which keeps the encoder loaded."""
     opened = VideoIndex.open(index, device=device, progress=progress)
-    return opened.retrieve(query, k, start=start, end=end, moments=moments, motion=motion)
+    return opened.retrieve(query, k, start=start, end=end, within=within, moments=moments, motion=motion)

@@ -8,9 +8,11 @@ from operator import itemgetter
 import numpy as np
 
 from tssl.features.windows import HOPS
+from tssl.search.store import VectorStore
 from tssl.search.subindex import SubIndex
 
 MAX_QUERY_WINDOWS = 16
+ALIKE = 0.3
 _NEARLY_AS_GOOD = 0.9  # a still's hit grows over neighbouring windows with this share of its score
 
 
@@ -38,9 +40,18 @@ def query_windows(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, last, min(MAX_QUERY_WINDOWS, 1 + round(last / HOPS))).round()).astype(int)
 
 
-def _placements(subindex: SubIndex, query: QueryVectors, depth: int, motion: float | None) -> list[Hit]:
+def _placements(
+    subindex: SubIndex, query: QueryVectors, depth: int, motion: float | None, within: str | None
+) -> list[Hit]:
     """Score the whole query at each position that a matching window implies. Return the best first."""
-    scores, rows = subindex.search(query.vectors, depth, motion)
+    if within is None:
+        scores, rows = subindex.search(query.vectors, depth, motion)
+    else:
+        own = np.arange(*subindex.starts[subindex.positions[within] :][:2])
+        scores, rows = VectorStore.over(subindex.store.vectors(own)).search(
+            query.vectors * subindex.scales(motion), depth
+        )
+        rows = rows + own[0]
     found, starts = rows >= 0, subindex.starts
     videos = np.searchsorted(starts, rows, side="right") - 1
     latest = np.maximum(starts[videos], starts[videos + 1] - 1 - query.offsets[-1])
@@ -84,10 +95,14 @@ def _merged(candidates: list[Hit], query: QueryVectors) -> list[Hit]:
     return sorted(hits, key=lambda hit: -hit.score)
 
 
-def find_moments(subindex: SubIndex, query: QueryVectors, k: int, motion: float | None) -> list[Hit]:
-    depth = 2 * HOPS * (k + 1)
+def find_moments(
+    subindex: SubIndex, query: QueryVectors, k: int | None, motion: float | None, within: str | None
+) -> list[Hit]:
+    """Return the best `k` moments or, if `k` is None, all that score at least `ALIKE`."""
+    depth = 2 * HOPS * ((k or 100) + 1)
     while True:
-        hits = _merged(_placements(subindex, query, depth, motion), query)
-        if len(hits) >= k or depth >= len(subindex.store):
-            return hits[:k]
+        hits = _merged(_placements(subindex, query, depth, motion, within), query)
+        alike = [hit for hit in hits if hit.score >= ALIKE]
+        if (len(hits) >= k if k else len(hits) > 2 * len(alike)) or depth >= len(subindex.store):
+            return hits[:k] if k else alike
         depth *= 4

@@ -76,7 +76,9 @@ class SubIndex(Contents):
     def write(self, folder: Path) -> None:
         with (folder / _VECTORS).open("wb") as file:  # through Python, so that a full disk is an OSError
             faiss.write_index(self.store.index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
-        (folder / _STATISTICS).write_bytes(safetensors.numpy.save(self.fusion.statistics))
+        (folder / _STATISTICS).write_bytes(
+            safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in self.fusion.statistics.items()})
+        )
         self.crc32 = [file_crc(folder / name) for name in (_VECTORS, _STATISTICS)]
         table = {each.name: getattr(self, each.name) for each in fields(Contents)}
         write_json(folder / _TABLE, table, indent=None)

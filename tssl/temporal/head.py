@@ -14,7 +14,6 @@ import torch
 
 from tssl._core.artefact import (
     PathLike,
-    differences,
     discard,
     file_digest,
     finished_manifest,
@@ -131,6 +130,11 @@ class Head:
         """Return the final pretext scores, under "train" and, if any videos were held out, "unseen"."""
         return self.manifest["pretext"]
 
+    @property
+    def key(self) -> list[Any]:
+        """Return all that decides this head's features."""
+        return [self.manifest["weights"], self.manifest["settings"]]
+
     def copy_to(self, folder: Path) -> None:
         """Copy the weights and the manifest into a new folder, from which this head loads again."""
         folder.mkdir()
@@ -140,18 +144,7 @@ class Head:
         write_manifest(folder, "head", **self.manifest)
 
     def check_fits(self, spec: CacheSpec, name: object) -> None:
-        if found := differences(self.manifest["tokens"], spec.token_space()):
-            raise TsslError(
-                f"{self.path} does not fit {name}: it is for tokens of {self.manifest['encoder']} "
-                f"with {found}; use the head's settings (`extract` has --like), or train another head"
-            )
-        if lacking := set(self.manifest.get("streams", ())) - spec.streams.keys():
-            how = (
-                "extract with --like the head's cache"
-                if MOVING in lacking
-                else "add it with `extract --flow`"
-            )
-            raise TsslError(f"{self.path} reads the stream {min(lacking)}, which {name} lacks; {how}")
+        spec.check_serves(self.manifest, self.path, "head", name)
 
     def has_seen(self, cache: FeatureCache, video_ids: list[str]) -> np.ndarray:
         """Return a mask of the videos that the head trained on. They are recognised by their content."""

@@ -74,11 +74,11 @@ def readout_clips(ticks: int) -> np.ndarray:
     return starts[:, None] + np.arange(CLIP_FRAMES) * min(CLIP_FRAMES, ticks) // CLIP_FRAMES
 
 
-def moving_tubes(flow: Tensor, clips: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the [clip, tube, 8, 96] tubes that move most in these clips of stored flow, and how much."""
-    blocks = _blocks(motion_histograms(F.pad(flow, (1, 1, 1, 1), mode="replicate")), 1).flatten(1, 2)
-    side, at = _PLACES + 2, torch.arange(_PLACES, device=flow.device)
+def moving_tubes(histograms: Tensor, clips: Tensor, count: int = TUBES_A_CLIP) -> tuple[Tensor, Tensor]:
+    """Return the [clip, count, 8, 96] tubes that move most in these clips of ticks, and how much."""
+    blocks = _blocks(histograms, 1).flatten(1, 2)
+    side, at = _PLACES + 2, torch.arange(_PLACES, device=blocks.device)
     corners = (at[:, None] * side + at).view(-1, 1) + at.new_tensor([0, 2, 2 * side, 2 * side + 2])
-    energies, places = blocks.mean(2)[:, corners].mean(2)[clips].mean(1).topk(TUBES_A_CLIP)
+    energies, places = blocks.mean(2)[:, corners].mean(2)[clips].mean(1).topk(count)
     rows = clips[:, None, :, None] * side**2 + corners[places][:, :, None]
     return _normalised(F.embedding(rows, blocks.reshape(-1, CHANNELS)).flatten(3)), energies

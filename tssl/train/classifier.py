@@ -15,6 +15,7 @@ from tssl._core.errors import TsslError
 from tssl._core.hardware import pick_device
 from tssl._core.progress import SILENT, Phase, Progress
 from tssl.cache.spec import CacheSpec
+from tssl.datasets.predictions import Predictions
 from tssl.encoders.image import FrameEncoder
 from tssl.encoders.video.loading import load_model
 from tssl.features.readout import readout_frames
@@ -28,7 +29,7 @@ from tssl.train.loop import autocast, seeded
 from tssl.train.settings import FinetuneSettings
 from tssl.train.trainable import TrainableEncoder
 from tssl.video import render
-from tssl.video.sources import find_videos
+from tssl.video.sources import Source, find_videos
 
 WEIGHTS = "classifier.safetensors"
 _VIDEOS_AT_ONCE = 4
@@ -119,15 +120,8 @@ class Classifier:
                 phase.advance(len(plan.videos))
         return found
 
-    def predict(self, videos: PathLike, progress: Progress = SILENT) -> Predictions:
+    def predict(self, videos: PathLike | list[Source], progress: Progress = SILENT) -> Predictions:
         """Classify a video, a folder of them, or a list."""
         collection = Collection(find_videos(videos), self.spec, None, progress, self.fps)
         found = self.probabilities(collection, np.arange(len(collection.sources)))
-        ranked = {v: {self.labels[c]: float(row[c]) for c in np.argsort(-row)} for v, row in found.items()}
-        return Predictions(ranked, collection.skipped)
-
-
-@dataclass(frozen=True)
-class Predictions:
-    chances: dict[str, dict[str, float]]  # by video id, then by label, best first
-    skipped: dict[str, str]  # video id to cause
+        return Predictions.of_videos(found, self.labels, self.multi_label, collection.skipped)

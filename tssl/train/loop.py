@@ -26,14 +26,16 @@ MIN_VALIDATION_VIDEOS = 8  # the loss on fewer is too noisy to choose weights or
 _PLATEAU_PATIENCE = 3  # validations without a new best, before the learning rate is halved
 
 
-class Objective(Protocol):
+class Loss(Protocol):
     model: Any
-
-    @property
-    def validation_videos(self) -> int: ...
 
     def loss(self, batch: int) -> Tensor:
         """Return the loss of the batch with this number, which depends on that and the seed alone."""
+
+
+class Objective(Loss, Protocol):
+    @property
+    def validation_videos(self) -> int: ...
 
     def measure(self) -> dict[str, dict[str, float]]:
         """Return figures that include a "loss", under "train" and, if videos are held out, "unseen"."""
@@ -121,7 +123,7 @@ def autocast(device: torch.device, settings: OptimiserSettings) -> torch.autocas
 class _LossModule(nn.Module):
     """DDP wraps a forward pass, so this module presents an objective's loss as one."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Loss) -> None:
         super().__init__()
         self.model, self.loss = objective.model, objective.loss
 
@@ -132,7 +134,7 @@ class _LossModule(nn.Module):
 class Stepper:
     """Take steps with AdamW, which without decay is the paper's Adam. Biases and norms never decay."""
 
-    def __init__(self, objective: Objective, schedule: Schedule, device: torch.device) -> None:
+    def __init__(self, objective: Loss, schedule: Schedule, device: torch.device) -> None:
         self.settings, self.device, self.clip_norm = schedule.settings, device, schedule.clip_norm
         groups: dict[tuple[bool, bool], list[Tensor]] = {}
         for name, parameter in objective.model.to(device).train().named_parameters():
@@ -251,6 +253,15 @@ def train(
         )
     model.eval().load_state_dict(model.state_dict() | (state.kept_weights or {}))
     return state.history[0], kept
+
+
+def train_briefly(objective: Loss, schedule: Schedule) -> None:
+    """Train a model that takes seconds on a CPU, and so needs no folder, measurement or checkpoint."""
+    take_step = Stepper(objective, schedule, torch.device("cpu"))
+    with torch.random.fork_rng([]):
+        for step in range(schedule.steps):
+            take_step(step, _learning_rate(schedule, _State(step, [])))
+    objective.model.eval()
 
 
 @contextmanager

@@ -53,6 +53,11 @@ def motion_histograms(padded: Tensor) -> Tensor:
     return torch.cat([flow_histograms(padded[..., inner, inner]), *boundaries.unbind(1)], dim=-1)
 
 
+def frame_histograms(stored: Tensor) -> Tensor:
+    """Map stored flow of whole frames to its [tick, 14, 14, 24] motion histograms."""
+    return motion_histograms(F.pad(stored, (1, 1, 1, 1), mode="replicate"))
+
+
 def mirrored(stored: Tensor) -> Tensor:
     """Return the stored [..., 2, 28, 28] flow of the same video with left and right exchanged."""
     return stored.flip(-1) * stored.new_tensor([-1, 1])[:, None, None]

@@ -1,4 +1,4 @@
-"""Make small pictures and clips of a video for web pages. Call these through `isolated_call`."""
+"""Make pictures and clips of a video. Call these through `isolated_call`."""
 
 import io
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tssl.video.reader import read_frames
+from tssl.video.reader import header, read_frames
 from tssl.video.writer import video_writer
 
 PREVIEW_SECONDS, _PREVIEW_FPS = 6.0, 15
@@ -34,3 +34,10 @@ def preview(path: Path, start: float, end: float, container: str) -> bytes:
         for pixels in frames:
             add(pixels)
     return stored.getvalue()
+
+
+def write_clip(path: Path, span: tuple[float, float], target: Path) -> None:
+    """Write the frames between these seconds as an MP4 of the video's own size and rate, without sound."""
+    with video_writer(target, header(path)[1]) as add:
+        for frame in read_frames(path, span=span):
+            add(frame.pixels)

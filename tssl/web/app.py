@@ -175,7 +175,7 @@ def serve(
     """Serve on 127.0.0.1 until Ctrl-C. Port 0 takes any that is free."""
     opened = VideoIndex.open(index, device=device)
     if opened.window:
-        _ = opened.moments  # load them now, before a later `tssl index` replaces its folder
+        _ = opened.moments, opened.occurrences  # before a later `tssl index` replaces their folders
     app = create_app(opened, videos)
     try:
         listening = socket.create_server(("127.0.0.1", port))

@@ -1,0 +1,132 @@
+"""A model from `tssl fit` is a probe or a timeline model, stored with all that it needs for new videos."""
+
+import tempfile
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+from scipy.special import expit, softmax
+
+from tssl._core.artefact import (
+    PathLike,
+    claim_folder,
+    discard,
+    file_digest,
+    finished_manifest,
+    is_kind,
+    new_folder,
+    write_manifest,
+)
+from tssl._core.errors import TsslError
+from tssl._core.progress import SILENT, Progress
+from tssl.cache import arrays
+from tssl.cache.reader import FeatureCache
+from tssl.cache.records import SETTINGS
+from tssl.cache.writer import create_cache
+from tssl.datasets.predictions import Predictions
+from tssl.extraction.extract import extract
+from tssl.features.fusion import Fusion
+from tssl.features.readout import cache_components, load_head
+from tssl.features.steps import StepReader
+from tssl.labelling.probe import VideoProbe
+from tssl.labelling.timeline import TimelineModel, interval_rows
+from tssl.temporal.head import Head, read_weights
+
+_WEIGHTS = "model.safetensors"
+
+
+def write_model(
+    out: Path, cache: FeatureCache, head: Head | None, weights: Mapping[str, np.ndarray], **fields: Any
+) -> None:
+    """Store a model. Its files go into a new subfolder, so that a kill leaves an older model whole."""
+    spec = cache.spec
+    claim_folder(out, "model", weights=None)
+    with new_folder(files := out / f"files-{uuid.uuid4().hex[:16]}") as folder:
+        (folder / _WEIGHTS).write_bytes(
+            safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in weights.items()})
+        )
+        if head is not None:
+            head.copy_to(folder / "head")
+        quantised = spec.settings.precision == "int8" and not spec.imported
+        create_cache(
+            folder / "cache",
+            spec,
+            cache.trials,
+            arrays.read_model(cache.path / SETTINGS) if quantised else None,
+        )
+    fits = {"encoder": spec.encoder.name, "tokens": spec.token_space(), "streams": list(spec.streams)}
+    fields["head"] = head and head.manifest["weights"]
+    write_manifest(out, "model", **fields, **fits, files=files.name, weights=file_digest(files / _WEIGHTS))
+    discard(*set(out.glob(f"files-{'[0-9a-f]' * 16}")) - {files})
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    manifest: dict[str, Any]
+    weights: dict[str, np.ndarray] = field(repr=False)
+    head: Head | None = field(repr=False)
+    device: str = "auto"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @classmethod
+    def load(cls, path: PathLike, head: Head | None = None, device: str = "auto") -> Self:
+        """Load a model. Pass its `head` again only if that has a model of your own."""
+        manifest = finished_manifest(path := Path(path), "model")
+        files = path / Path(manifest["files"]).name
+        weights = {k: v.numpy() for k, v in read_weights(files / _WEIGHTS, manifest["weights"]).items()}
+        return cls(
+            path,
+            manifest,
+            weights,
+            load_head(head or files / "head", device) if manifest["head"] else None,
+            device,
+        )
+
+    @property
+    def labels(self) -> list[str]:
+        return self.manifest["labels"]
+
+    @property
+    def scores(self) -> dict[str, Any] | None:
+        """Return the cross-validated scores, unless there was no cross-validation."""
+        return self.manifest["scores"]
+
+    def _of_cache(self, cache: FeatureCache, skipped: dict[str, str], progress: Progress) -> Predictions:
+        manifest, videos = self.manifest, cache.check_filled().video_ids
+        cache.spec.check_serves(manifest, self.path, "model", cache.path)
+        if manifest["timeline"]:
+            model, rows = TimelineModel.of(self.weights), []
+            read = StepReader(self.weights, self.head).read(cache, videos, progress)
+            for (video, steps), duration in zip(read, cache.durations.tolist(), strict=True):
+                timeline, logits = model(steps)
+                rows += interval_rows(
+                    video, duration, timeline, logits / manifest["temperature"], self.labels
+                )
+            return Predictions(rows, skipped)
+        probe = VideoProbe(
+            Fusion(manifest["mix"], self.weights), self.weights["layer"], manifest["multi_label"]
+        )
+        logits = probe(cache_components(cache, videos, self.head, progress)) / manifest["temperature"]
+        chances = expit(logits) if probe.multi_label else softmax(logits, axis=1)
+        return Predictions.of_videos(
+            dict(zip(videos, chances, strict=True)), self.labels, probe.multi_label, skipped
+        )
+
+    def predict(self, videos: PathLike | FeatureCache, progress: Progress = SILENT) -> Predictions:
+        """Label a cache, or videos. Those are extracted as the model's cache was, into a temporary one."""
+        if isinstance(videos, FeatureCache) or is_kind(videos, "cache"):
+            return self._of_cache(FeatureCache.open(videos), {}, progress)
+        like = self.path / Path(self.manifest["files"]).name / "cache"
+        with tempfile.TemporaryDirectory(prefix="tssl-") as folder:
+            made = extract(videos, folder, like=like, views=1, device=self.device, progress=progress)
+            if not len(made.cache):
+                video, cause = next(iter(made.skipped.items()))
+                raise TsslError(f"no video of {videos} can be read. The first is {video}: {cause}")
+            return self._of_cache(made.cache, made.skipped, progress)

@@ -1,0 +1,177 @@
+"""These functions train timeline models on a table's folds, and score them on the intervals held out."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tssl._core.artefact import PathLike, fingerprint
+from tssl._core.errors import SettingError
+from tssl._core.progress import SILENT, Progress, tracked
+from tssl.cache.reader import FeatureCache
+from tssl.datasets.intervals import UNLABELLED, filled_intervals, labels_at
+from tssl.datasets.protocol import Protocol
+from tssl.datasets.table import Row, by_video, has_intervals, match_rows
+from tssl.features.steps import STEP_SECONDS, StepReader, step_times
+from tssl.labelling.timeline import TimelineModel, interval_rows
+from tssl.metrics import classification
+from tssl.metrics.timelines import timeline_scores
+from tssl.temporal.head import Head
+
+SCORED_FPS = 30
+_LOGIT_FRAMES = 7  # about one for each step
+_UNLABELLED_SECONDS = 3600  # recordings without labels are read until they make up this much
+
+
+def labelled_rows(
+    cache: FeatureCache,
+    table: PathLike,
+    progress: Progress,
+    background: bool = False,
+    needs_splits: bool = True,
+) -> list[Row]:
+    """Return a table's rows for a cache. Intervals are checked against the lengths of their videos."""
+    rows = match_rows(table, cache.video_ids, progress, needs_splits)
+    if has_intervals(rows):
+        durations = dict(zip(cache.video_ids, cache.durations.tolist(), strict=True))
+        return filled_intervals(rows, table, durations, background)
+    if background:
+        raise SettingError(f"background is for intervals, and {table} has no `start` and `end`; leave it out")
+    return rows
+
+
+@dataclass(frozen=True)
+class Recordings:
+    """These are the steps of a table's videos, and of some others that a model can learn from unlabelled."""
+
+    reader: StepReader
+    steps: dict[str, np.ndarray]
+    durations: dict[str, float]
+    classes: list[str]
+
+    @classmethod
+    def read(
+        cls,
+        cache: FeatureCache,
+        rows: Sequence[Row],
+        head: Head | None,
+        withheld: Collection[str],
+        progress: Progress,
+    ) -> Self:
+        """The axes are fitted to all of these but test and val videos. `withheld` videos are not read."""
+        durations, listed = dict(zip(cache.video_ids, cache.durations.tolist(), strict=True)), by_video(rows)
+        copies = {cache.digest(video) for video in (*listed, *withheld)}
+        others = sorted((video for video in durations if cache.digest(video) not in copies), key=fingerprint)
+        others = others[: 1 + np.searchsorted(np.cumsum([durations[v] for v in others]), _UNLABELLED_SECONDS)]
+        train = [video for video, own in listed.items() if own[0].split in ("train", "")]
+        reader = StepReader.fit(cache, train + others, head)
+        steps = dict(reader.read(cache, [*listed, *others], progress))
+        return cls(reader, steps, durations, sorted({row.label for row in rows}))
+
+    def of_feature(self, feature: str) -> Self:
+        """Keep the components of a feature. Drift has the same as static."""
+        static = np.array(self.reader.components) == "static"
+        kept = {"fused": static | True, "temporal": ~static}.get(feature, static)
+        return replace(self, steps={video: steps[:, kept] for video, steps in self.steps.items()})
+
+    def model(self, rows: Sequence[Row], seed: int, queries: Collection[str] = ()) -> TimelineModel:
+        """Train on these intervals, and on the unmarked time of every recording that is not a query."""
+        marked = by_video(rows)
+        videos = [video for video in self.steps if video in marked or video not in queries]
+        marks = [labels_at(marked.get(v, []), self.classes, step_times(self.durations[v])) for v in videos]
+        return TimelineModel.train([self.steps[video] for video in videos], marks, len(self.classes), seed)
+
+
+class HeldOut(NamedTuple):
+    """This is one video's held-out intervals, and what a model makes of the video."""
+
+    truth: list[Row]
+    predicted: list[Row]
+    true_frames: np.ndarray  # of labelled time alone, as are the next two
+    predicted_frames: np.ndarray
+    logits: np.ndarray  # of every `_LOGIT_FRAMES`-th frame
+
+
+@dataclass(frozen=True)
+class TimelineOutcome:
+    classes: list[str]
+    videos: list[HeldOut]
+
+    @classmethod
+    def of(
+        cls, recordings: Recordings, protocol: Protocol, seed: int = 0, progress: Progress = SILENT
+    ) -> Self:
+        classes, videos = recordings.classes, []
+        for train, is_query in tracked(protocol.folds, "Validating", "folds", progress):
+            queries = by_video(compress(protocol.rows, is_query))
+            model = recordings.model(list(compress(protocol.rows, train)), seed, queries)
+            for video, truth in queries.items():
+                timeline, logits = model(recordings.steps[video])
+                times = (np.arange(len(timeline) * STEP_SECONDS * SCORED_FPS - 0.5) + 0.5) / SCORED_FPS
+                frames = labels_at(truth, classes, times)
+                steps = (times[frames != UNLABELLED] / STEP_SECONDS).astype(int)
+                predicted = interval_rows(video, recordings.durations[video], timeline, logits, classes)
+                found = frames[frames != UNLABELLED], timeline[steps], logits[steps[::_LOGIT_FRAMES]]
+                videos.append(HeldOut(truth, predicted, *found))
+        return cls(classes, videos)
+
+    @cached_property
+    def _scores(self) -> dict[str, np.ndarray]:
+        each = [timeline_scores(video.predicted_frames, video.true_frames) for video in self.videos]
+        return {name: np.array([scores[name] for scores in each]) for name in each[0]}
+
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        return np.array([video.truth[0].group for video in self.videos])
+
+    def _means(self, times: np.ndarray) -> np.ndarray:
+        """Average each score over a group's videos, then over groups. A video counts so many `times`."""
+        sizes = Counter(self._groups.tolist())
+        weights = times / [sizes[group] for group in self._groups.tolist()]
+        return np.stack(list(self._scores.values())) @ weights / weights.sum()
+
+    def scores(self) -> dict[str, float]:
+        return dict(zip(self._scores, self._means(np.ones(len(self.videos))).tolist(), strict=True))
+
+    def intervals(self) -> dict[str, list[float]]:
+        ranges = classification.interval(self._means, self._groups, len(self.videos))
+        return dict(zip(self._scores, ranges.tolist(), strict=True))
+
+    def by_group(self) -> dict[str, dict[str, float]]:
+        return {
+            group: dict(zip(self._scores, self._means(self._groups == group).tolist(), strict=True))
+            for group in np.unique(self._groups).tolist()
+        }
+
+    def _confusion(self) -> np.ndarray:
+        frames = np.zeros((len(self.classes),) * 2)
+        for video in self.videos:
+            np.add.at(frames, (video.true_frames, video.predicted_frames), 1)
+        return frames / SCORED_FPS
+
+    def confusion(self) -> list[list[int]]:
+        """Return whole seconds as [true class][predicted class]."""
+        return self._confusion().round().astype(int).tolist()
+
+    def by_class(self) -> dict[str, dict[str, Any]]:
+        """Return how much of each class's time is found, and how much of the time given to it is right."""
+        seconds, counts = (
+            self._confusion(),
+            Counter(row.label for video in self.videos for row in video.truth),
+        )
+        found = 100 * seconds.diagonal() / np.maximum([seconds.sum(1), seconds.sum(0)], 1e-9)
+        return {
+            label: {"queries": counts[label], "recall": recall, "precision": precision}
+            for label, recall, precision in zip(self.classes, *found.tolist(), strict=True)
+            if counts[label]
+        }
+
+    def temperature(self) -> float:
+        logits = np.concatenate([video.logits for video in self.videos])
+        labels = np.concatenate([video.true_frames[::_LOGIT_FRAMES] for video in self.videos])
+        truth = labels[:, None] == np.arange(len(self.classes))
+        return classification.fitted_temperature(logits, truth, False, sum(len(v.truth) for v in self.videos))

@@ -1,0 +1,88 @@
+"""`tssl classify` labels videos with a model from `fit` or `finetune`, and writes the labels out."""
+
+from collections import Counter
+from html import escape
+from pathlib import Path
+
+from tssl._core.artefact import PathLike, check_replaceable, is_kind, read_manifest, write_file
+from tssl._core.errors import SettingError, check_choice
+from tssl._core.progress import SILENT, Progress
+from tssl.cache.reader import FeatureCache
+from tssl.datasets.predictions import Predictions
+from tssl.datasets.table import Row, by_video, table_bytes
+from tssl.labelling.model import Model
+from tssl.video.sources import Source
+
+
+def _stamp(seconds: float) -> str:
+    minutes, milliseconds = divmod(round(1000 * seconds), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
+
+
+def subtitles(rows: list[Row]) -> bytes:
+    """Return one video's intervals as WebVTT."""
+    cues = (f"{_stamp(r.span[0])} --> {_stamp(r.span[1])}\n{escape(r.label, quote=False)}\n" for r in rows)
+    return "\n".join(["WEBVTT\n", *cues]).encode()
+
+
+def _subtitle_files(rows: list[Row], folder: Path) -> dict[Path, bytes]:
+    """Name each file as its video, which is where players look. Videos of one stem keep their suffixes."""
+    videos = by_video(rows)
+    paths = {v: folder.joinpath(*(part for part in v.split("/") if part.strip("."))) for v in videos}
+    stems = Counter(path.with_suffix(".vtt") for path in paths.values())
+    return {
+        plain if stems[plain := path.with_suffix(".vtt")] == 1 else Path(f"{path}.vtt"): subtitles(
+            videos[video]
+        )
+        for video, path in paths.items()
+    }
+
+
+def _finetuned(
+    videos: PathLike | FeatureCache, model: PathLike, device: str, progress: Progress
+) -> Predictions:
+    from tssl.train.classifier import Classifier
+
+    if not isinstance(videos, FeatureCache) and not is_kind(videos, "cache"):
+        return Classifier.load(model, device).predict(videos, progress)
+    cache = FeatureCache.open(videos).check_filled()  # such a model reads pixels, so it needs the videos
+    return Classifier.load(model, device).predict(
+        [Source(v, cache.source(v)) for v in cache.video_ids], progress
+    )
+
+
+def classify(
+    videos: PathLike | FeatureCache,
+    model: PathLike | Model,
+    out: PathLike | None = None,
+    *,
+    vtt: PathLike | None = None,
+    ribbons: PathLike | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    progress: Progress = SILENT,
+) -> Predictions:
+    """Label a cache or videos. `out` is a CSV, `vtt` a folder for subtitles, and `ribbons` a PNG to write."""
+    finetuned = is_kind(model, "classifier")
+    if (vtt or ribbons) and (finetuned or not read_manifest(Path(model), "model").get("timeline")):
+        raise SettingError(f"vtt and ribbons are for timelines, and {Path(model)} labels whole videos")
+    check_choice("the suffix of ribbons", Path(ribbons or "a.png").suffix.lower(), (".png",))
+    for path in filter(None, (out, ribbons)):  # a table may hold corrections, and is refused before the work
+        check_replaceable(Path(path), overwrite)
+    if finetuned:
+        found = _finetuned(videos, model, device, progress)
+    else:
+        found = (model if isinstance(model, Model) else Model.load(model, device=device)).predict(
+            videos, progress
+        )
+    files = {Path(out): table_bytes(found.rows, "label")} if out else {}
+    if ribbons:
+        from tssl.report import figures
+
+        files[Path(ribbons)] = figures.ribbons(
+            {video: [rows] for video, rows in by_video(found.rows).items()}
+        )
+    for path, data in (files | (_subtitle_files(found.rows, Path(vtt)) if vtt else {})).items():
+        check_replaceable(path, overwrite, data)
+        write_file(path, data)
+    return found
