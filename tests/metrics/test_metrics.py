@@ -77,10 +77,10 @@ def test_the_probe_for_large_inputs_agrees_with_the_exact_one(monkeypatch):
 def test_a_class_that_train_lacks_is_never_a_hit():
     features, _, truth = blobs(60, 8, 3)
     train = ~truth[:, 0]
-    rows, is_train = np.vstack([features[train], features]), np.arange(train.sum() + 60) < train.sum()
-    scores = probe.probe_scores(
-        [rows], is_train, truth[train], list(map(str, range(train.sum()))), False, CPU
+    _, fitted = probe.best_probe(
+        [features[train]], truth[train], list(map(str, range(train.sum()))), False, CPU
     )
+    scores = fitted.log_probabilities(features)
     assert metrics.top_hits(scores, truth, 5).tolist() == train.tolist()
 
 

@@ -25,8 +25,7 @@ def checked_intervals(rows: Sequence[Row], table: PathLike) -> list[Row]:
         if "|" in row.label:
             raise TsslError(f"{table}, line {row.line}: an interval has one label; join several by +")
     for before, row in pairwise(rows):
-        comparable = before.video == row.video and (before.end is None) == (row.end is None)
-        if comparable and before.span[1] > row.span[0] + _ROUNDING:
+        if before.video == row.video and row.end is not None and before.span[1] > row.span[0] + _ROUNDING:
             raise TsslError(
                 f"{table}, line {row.line}: {row.label} overlaps {before.label} of line {before.line}, at "
                 f"{row.span[0]:g} s of {row.video}; a moment has one label, so shorten or delete one"

@@ -134,7 +134,7 @@ def _times(cells: dict[str, str], where: str) -> tuple[float | None, float | Non
 
 def read_table(path: PathLike, needs_splits: bool = True) -> list[Row]:
     """Read a CSV with `video`, `label`, and `split`, `group` or both. A table of intervals needs neither."""
-    path, rows, firsts = Path(path), dict[Row, None](), dict[str, Row]()
+    path, rows, firsts, wholes = Path(path), dict[Row, None](), dict[str, Row](), dict[str, Row]()
     for line, cells in column_rows(path, COLUMNS):
         where, split = f"{path}, line {line}", cells.get("split")
         if needs_splits and not cells.keys() & {"split", "group", "start", "end"}:
@@ -147,8 +147,10 @@ def read_table(path: PathLike, needs_splits: bool = True) -> list[Row]:
         about = _SPLITS[split.lower()] if split else "", cells.get("group") or video, cells.get("gait", "")
         row = Row(video, label, *about, *_times(cells, where), line=line)
         other = firsts.setdefault(video, row)
-        relabelled = not has_intervals([other, row]) and other != row
-        if relabelled or (other.split, other.group) != (row.split, row.group):
+        if (row.end is None and wholes.setdefault(video, row) != row) or (other.split, other.group) != (
+            row.split,
+            row.group,
+        ):
             clash = split_clash(other, row) or "listed with another label or group"
             raise TsslError(f"{where}: {video} is {clash}; keep one")
         rows[row] = None

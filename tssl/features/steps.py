@@ -30,7 +30,7 @@ from tssl.video.frames import FLOW_FPS
 from tssl.video.histograms import DIRECTIONS, frame_histograms
 
 STEP_SECONDS = 0.25
-WIDTH = 48  # of each component
+WIDTH = 32  # of each component
 # Each component's share of a step's variance, up to a common scale.
 APPEARANCE = {"static": 0.5, "moving": 1.0, "directions": 1.0}
 MOTION = {"flow": 2.0, "boundaries": 1.0, "pattern": 1.0}

@@ -22,20 +22,26 @@ _WIDTH, _DILATIONS = 64, (1, 2, 4, 8, 16)
 _CROP_STEPS, _STEPS_AT_ONCE = 64, 4096
 _DROPOUT, _SMOOTHING = 0.3, 0.1
 _INPUT_SCALE = 4.0
-_SPEED_CHANGE = 0.4  # the logarithm of the most by which a crop is sped up or slowed down
+_SPEED_CHANGE = 0.6  # the logarithm of the most by which a crop is sped up or slowed down
+_GAIN, _NOISE, _NOISE_STEPS = 0.3, 0.5, 4  # of each component, and of each input for a second at a time
 _SHIFT = 0.7  # of the difference between two recordings, which is added to a crop
+_RARE = 0.05  # of the labelled time
 _SELF_TRAINING_ROUNDS = 4
 _MOST_GROWTH = 2.0  # a class's share of the guessed labels, against its share of the marked ones
 
 
 class TimelineNetwork(nn.Module):
     transitions: Tensor
+    brief: Tensor
+    shares: Tensor  # of each class in the labelled time
 
     def __init__(self, inputs: int, classes: int) -> None:
         super().__init__()
         self.first, self.last = nn.Linear(inputs, _WIDTH), nn.Linear(_WIDTH, classes)
         self.layers = nn.ModuleList(nn.Linear(3 * _WIDTH, _WIDTH) for _ in _DILATIONS)
         self.register_buffer("transitions", torch.zeros(classes, classes))
+        self.register_buffer("brief", torch.zeros(classes, dtype=torch.bool))
+        self.register_buffer("shares", torch.ones(classes) / classes)
 
     def _dropped(self, x: Tensor) -> Tensor:
         return x * (torch.rand_like(x[:, :1]) > _DROPOUT).div(1 - _DROPOUT) if self.training else x
@@ -56,6 +62,13 @@ def _inputs(steps: np.ndarray) -> Tensor:
     return torch.from_numpy(steps).float().flatten(-2) * _INPUT_SCALE
 
 
+def _brief(marks: list[np.ndarray], classes: int) -> np.ndarray:
+    """Return a mask of the classes that usually last under a second. Context and decoding would blur them."""
+    labels, starts, stops = np.hstack(list(map(segments, marks)))
+    lengths = (stops - starts)[labels != UNLABELLED] * STEP_SECONDS
+    return np.bincount(labels[labels != UNLABELLED], np.where(lengths < 1, 1, -1), classes) > 0
+
+
 def _guessed(steps: list[np.ndarray], marks: list[np.ndarray], classes: int, seed: int) -> list[np.ndarray]:
     """Return the timelines with guesses for up to an hour of their unmarked time."""
     rng, timelines = np.random.default_rng(seed), [own.copy() for own in marks]
@@ -66,6 +79,8 @@ def _guessed(steps: list[np.ndarray], marks: list[np.ndarray], classes: int, see
     known = [marks[index][rows] for index, rows in chosen]
     model, found = markov.refined(contexts, known, classes, _SELF_TRAINING_ROUNDS, marks_hold=True)
     guesses, evidence, truth = map(np.concatenate, (found, list(map(model, contexts)), known))
+    doubtful = (evidence.argmax(1) != guesses) | _brief(marks, classes)[guesses]
+    guesses[doubtful & (truth == UNLABELLED)] = UNLABELLED
     # A rare class could swallow whatever fits no class, so each keeps only as many as its marks suggest.
     for label, count in enumerate(np.bincount(truth[truth != UNLABELLED], minlength=classes)):
         own = np.flatnonzero((guesses == label) & (truth == UNLABELLED))
@@ -77,13 +92,20 @@ def _guessed(steps: list[np.ndarray], marks: list[np.ndarray], classes: int, see
 
 
 class _Objective:
-    """Each batch has crops of the recordings, played at other speeds and moved towards other recordings."""
+    """Each batch has crops of the recordings, at other speeds, moved towards other recordings, and noisy."""
 
     def __init__(
-        self, steps: list[np.ndarray], timelines: list[np.ndarray], classes: int, settings: OptimiserSettings
+        self, steps: list[np.ndarray], marks: list[np.ndarray], classes: int, settings: OptimiserSettings
     ) -> None:
+        few = np.mean(np.concatenate(marks) != UNLABELLED) < 0.5
+        timelines, self.brief = (
+            _guessed(steps, marks, classes, settings.seed) if few else marks,
+            _brief(marks, classes),
+        )
         used = [index for index, timeline in enumerate(timelines) if timeline.max() != UNLABELLED]
-        self.steps, self.labels = (np.concatenate([each[i] for i in used]) for each in (steps, timelines))
+        self.steps, self.labels, self.marks = (
+            np.concatenate([each[i] for i in used]) for each in (steps, timelines, marks)
+        )
         lengths = np.array([len(steps[index]) for index in used])
         self.ends, self.starts, self.settings = np.cumsum(lengths), np.cumsum(lengths) - lengths, settings
         self.labelled = np.flatnonzero(self.labels != UNLABELLED)
@@ -92,6 +114,10 @@ class _Objective:
         self.offsets = self._offsets(classes)
         with seeded(settings.seed):
             self.model = TimelineNetwork(self.steps[0].size, classes)
+        lasting = (timeline[~np.isin(timeline, np.flatnonzero(self.brief))] for timeline in timelines)
+        self.model.transitions.copy_(torch.from_numpy(markov.transitions(lasting, classes)))
+        self.model.brief.copy_(torch.from_numpy(self.brief))
+        self.model.shares.copy_(torch.from_numpy(np.bincount(labels, minlength=classes) / len(labels)))
 
     def _offsets(self, classes: int) -> Tensor:
         """Return how each recording's steps differ from the usual ones of their classes."""
@@ -115,14 +141,18 @@ class _Objective:
         )
         rows = wanted.clip(self.starts[owners], self.ends[owners] - 1)
         first, second = self.offsets[rng.integers(len(self.offsets), size=(2, *size))]
-        inputs = (
-            _inputs(self.steps[rows])
-            .add_(_SHIFT * (first - second))
-            .mul_(torch.from_numpy(rows == wanted)[..., None])
-        )
+        gains = rng.lognormal(0, _GAIN, (*size, self.steps.shape[1], 1)).astype(np.float32)
+        inputs = _inputs(self.steps[rows] * gains).add_(_SHIFT * (first - second))
+        inputs += _NOISE * torch.randn_like(inputs[:, ::_NOISE_STEPS]).repeat_interleave(_NOISE_STEPS, 1)
+        inputs *= torch.from_numpy(rows == wanted)[..., None]
         labels = torch.from_numpy(np.where(rows == wanted, self.labels[rows], UNLABELLED)).flatten()
-        logits = self.model(inputs).flatten(0, 1)
-        return F.cross_entropy(logits, labels, ignore_index=UNLABELLED, label_smoothing=_SMOOTHING)
+        logits = self.model(inputs).flatten(0, 1).log_softmax(1)
+        # Labels are smoothed towards the classes' shares. Equal shares would overrate a rare class.
+        smooth = -(logits @ self.model.shares)[labels != UNLABELLED].mean()
+        if self.brief.any():  # a guess does not rule out a brief class
+            either = torch.logaddexp(logits, logits[:, self.brief].logsumexp(1, keepdim=True))
+            logits = torch.where(torch.from_numpy(self.marks[rows] == UNLABELLED).view(-1, 1), either, logits)
+        return F.nll_loss(logits, labels, ignore_index=UNLABELLED).lerp(smooth, _SMOOTHING)
 
 
 @dataclass(frozen=True)
@@ -132,14 +162,10 @@ class TimelineModel:
     @classmethod
     def train(cls, steps: list[np.ndarray], marks: list[np.ndarray], classes: int, seed: int) -> Self:
         """Learn from recordings' steps and their classes. If most are unmarked, those are guessed first."""
-        timelines, known = marks, np.concatenate(marks) != UNLABELLED
-        if known.mean() < 0.5:
-            timelines = _guessed(steps, marks, classes, seed)
         settings = OptimiserSettings(batch=12, learning_rate=5e-3, mixed_precision=False, seed=seed)
-        objective = _Objective(steps, timelines, classes, settings)
+        objective = _Objective(steps, marks, classes, settings)
         count = min(max(len(objective.labelled) // 16, 100), 1500)
         train_briefly(objective, Schedule(settings, count, count // 10, count))
-        objective.model.transitions.copy_(torch.from_numpy(markov.transitions(timelines, classes)))
         return cls(objective.model)
 
     @classmethod
@@ -163,7 +189,10 @@ class TimelineModel:
             )
             parts.append(self.network(inputs[None])[0, reach:-reach].log_softmax(1).numpy())
         logits = np.concatenate(parts)
-        return markov.viterbi(logits, self.network.transitions.numpy()), logits
+        brief, shares = self.network.brief.numpy(), self.network.shares.numpy()
+        evidence = logits - np.log(np.where(shares > 0, np.minimum(shares / _RARE, 1), 1))  # favours the rare
+        lasting = markov.viterbi(evidence + markov.IMPOSSIBLE * brief, self.network.transitions.numpy())
+        return np.where(brief[best := evidence.argmax(1)], best, lasting), logits  # decoding skips brief ones
 
 
 def interval_rows(

@@ -17,7 +17,6 @@ from tssl.features.windows import HOPS
 from tssl.search.builder import SubIndexBuilder
 from tssl.search.subindex import SubIndex
 
-_WIDTH = 32  # of each component of a step
 _WEIGHTS = {"static": 0.55, "motion": 0.45}
 
 
@@ -29,7 +28,7 @@ class OccurrenceBuilder(SubIndexBuilder):
         looks, parts = np.isin(self.reader.components, list(APPEARANCE)), []
         counts = self.counts[self.cache.positions(videos)]
         for (_, steps), count in zip(self.reader.read(self.cache, videos, SILENT), counts, strict=True):
-            centred = steps[..., :_WIDTH] - recording_mean(steps[..., :_WIDTH])
+            centred = steps - recording_mean(steps)
             windows = np.sum([centred.take(np.arange(count) + hop, 0, mode="clip") for hop in range(HOPS)], 0)
             parts.append(
                 {
