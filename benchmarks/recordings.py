@@ -122,13 +122,15 @@ def memory(arguments: Namespace, scratch: Path) -> None:
 
 def whole_run(arguments: Namespace, scratch: Path) -> None:
     """seconds of `tssl run`, and of the same by another version's command if `--baseline` names one"""
-    ninth = [str(source.path) for source in find_videos(arguments.data / "jigsaws/videos")[::9]]
-    (scratch / "ninth.txt").write_text("\n".join(ninth))  # the baseline needs hours for all of them
+    quarter = [str(source.path) for source in find_videos(arguments.data / "jigsaws/videos")[::4]]
+    (scratch / "quarter.txt").write_text("\n".join(quarter))  # the baseline needs hours for all of them
     inputs = {
         "jhmdb": (2.5, [arguments.data / "jhmdb/videos", "--dataset", arguments.data / "jhmdb/split1.csv"]),
-        "a ninth of jigsaws": (8, [scratch / "ninth.txt"]),
+        "a quarter of jigsaws": (8, [scratch / "quarter.txt"]),
     }
     for name, (ratio, given) in inputs.items():
+        if arguments.data_set and arguments.data_set not in name:
+            continue
         ours, _ = cost("run", *given, "--out", (arguments.keep or scratch) / f"{name}-run")
         report(name, f"{ours:.0f}")
         if arguments.baseline:
@@ -143,5 +145,6 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("data", type=Path)
     options.add_argument("--baseline", type=Path, help="the `tssl` command of another version")
+    options.add_argument("--data-set", choices=("jhmdb", "jigsaws"), help="limit `whole_run` to one")
     options.add_argument("--keep", type=Path, help="a new folder that keeps the caches and runs")
     run_parts(options.parse_args(), jigsaws, engine, decoding, idle, memory, whole_run)

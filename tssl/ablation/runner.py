@@ -118,7 +118,7 @@ def _carry_out(runs: list[_Experiment], device: str) -> None:
         if has_intervals(protocol.rows):
             recordings = Recordings.read(cache, protocol.rows, head, protocol.withheld, SILENT)
             scores |= TimelineOutcome.of(
-                recordings.of_feature(variant.feature), protocol, run.settings.seed
+                recordings.of_feature(variant.feature), protocol, run.settings.seed, jobs=1
             ).scores()
         else:
             components, mixes = cache_components(cache, protocol.video_ids, head), feature_mixes(head, cache)

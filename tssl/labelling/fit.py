@@ -20,7 +20,7 @@ from tssl.features.fusion import feature_mixes
 from tssl.features.readout import cache_components, load_head
 from tssl.labelling.model import Model, write_model
 from tssl.labelling.probe import VideoProbe
-from tssl.labelling.validation import Recordings, TimelineOutcome, labelled_rows
+from tssl.labelling.validation import Recordings, TimelineOutcome, fold_rows, labelled_rows
 from tssl.metrics.classification import fitted_temperature, mean_average_precision
 from tssl.temporal.head import Head
 
@@ -48,11 +48,12 @@ def _needing_labels(per_class: dict[str, dict[str, Any]]) -> list[str]:
 
 def _timeline(recordings: Recordings, protocol: Protocol, seed: int, progress: Progress) -> Learned:
     fields: dict[str, Any] = {"labels": recordings.classes}
-    if protocol.folds:
-        outcome = TimelineOutcome.of(recordings, protocol, seed, progress)
+    model, *others = recordings.models([(protocol.rows, ()), *fold_rows(protocol)], seed, progress)
+    if others:
+        outcome = TimelineOutcome.of_models(recordings, protocol, others)
         scores = {"mean": outcome.scores(), "per_group": outcome.by_group(), "per_class": outcome.by_class()}
         fields |= {"temperature": outcome.temperature(), "scores": scores}
-    return {**recordings.model(protocol.rows, seed).state(), **recordings.reader.fitted}, fields
+    return {**model.state(), **recordings.reader.fitted}, fields
 
 
 def _probe_scores(logits: np.ndarray, protocol: Protocol) -> dict[str, Any]:

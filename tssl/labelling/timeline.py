@@ -117,7 +117,11 @@ class _Objective:
         lasting = (timeline[~np.isin(timeline, np.flatnonzero(self.brief))] for timeline in timelines)
         self.model.transitions.copy_(torch.from_numpy(markov.transitions(lasting, classes)))
         self.model.brief.copy_(torch.from_numpy(self.brief))
-        self.model.shares.copy_(torch.from_numpy(np.bincount(labels, minlength=classes) / len(labels)))
+        shares = np.bincount(labels, minlength=classes) / len(labels)
+        shares[self.brief] *= (
+            len(labels) / (self.marks != UNLABELLED).sum()
+        )  # none of the guesses is of these
+        self.model.shares.copy_(torch.from_numpy(shares))
 
     def _offsets(self, classes: int) -> Tensor:
         """Return how each recording's steps differ from the usual ones of their classes."""

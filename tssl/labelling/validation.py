@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
+from itertools import compress, starmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from joblib import Parallel, delayed
 
 from tssl._core.artefact import PathLike, fingerprint
 from tssl._core.errors import SettingError
+from tssl._core.hardware import core_count
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.intervals import UNLABELLED, filled_intervals, labels_at
@@ -24,6 +26,7 @@ from tssl.temporal.head import Head
 
 SCORED_FPS = 30
 _LOGIT_FRAMES = 7  # about one for each step
+_STEPS_FOR_PROCESSES = 3000  # with fewer, starting them takes longer than they save
 _UNLABELLED_SECONDS = 3600  # recordings without labels are read until they make up this much
 
 
@@ -78,12 +81,40 @@ class Recordings:
         kept = {"fused": static | True, "temporal": ~static}.get(feature, static)
         return replace(self, steps={video: steps[:, kept] for video, steps in self.steps.items()})
 
-    def model(self, rows: Sequence[Row], seed: int, queries: Collection[str] = ()) -> TimelineModel:
-        """Train on these intervals, and on the unmarked time of every recording that is not a query."""
-        marked = by_video(rows)
-        videos = [video for video in self.steps if video in marked or video not in queries]
-        marks = [labels_at(marked.get(v, []), self.classes, step_times(self.durations[v])) for v in videos]
-        return TimelineModel.train([self.steps[video] for video in videos], marks, len(self.classes), seed)
+    def models(
+        self,
+        folds: list[tuple[list[Row], Collection[str]]],
+        seed: int,
+        progress: Progress,
+        jobs: int | None = None,
+    ) -> list[TimelineModel]:
+        """Train a model for each fold, which is its intervals and the query videos that it must not read.
+
+        A model also learns from the unmarked time of all other recordings. `jobs` models train at a time.
+        """
+
+        def call(rows: list[Row], queries: Collection[str]) -> Any:
+            marked = by_video(rows)
+            videos = [video for video in self.steps if video in marked or video not in queries]
+            marks = [
+                labels_at(marked.get(v, []), self.classes, step_times(self.durations[v])) for v in videos
+            ]
+            return delayed(TimelineModel.train)(
+                [self.steps[v] for v in videos], marks, len(self.classes), seed
+            )
+
+        pays = len(folds) > 2 and sum(map(len, self.steps.values())) > _STEPS_FOR_PROCESSES
+        parallel = Parallel(jobs or (min(core_count(), len(folds)) if pays else 1), return_as="generator")
+        trained = parallel(starmap(call, folds))
+        return [
+            model for _, model in zip(tracked(folds, "Training", "models", progress), trained, strict=True)
+        ]
+
+
+def fold_rows(protocol: Protocol) -> list[tuple[list[Row], Collection[str]]]:
+    """Return each fold's train intervals and its query videos."""
+    rows = protocol.rows
+    return [(list(compress(rows, train)), by_video(compress(rows, held))) for train, held in protocol.folds]
 
 
 class HeldOut(NamedTuple):
@@ -103,12 +134,22 @@ class TimelineOutcome:
 
     @classmethod
     def of(
-        cls, recordings: Recordings, protocol: Protocol, seed: int = 0, progress: Progress = SILENT
+        cls,
+        recordings: Recordings,
+        protocol: Protocol,
+        seed: int = 0,
+        progress: Progress = SILENT,
+        jobs: int | None = None,
     ) -> Self:
+        return cls.of_models(
+            recordings, protocol, recordings.models(fold_rows(protocol), seed, progress, jobs)
+        )
+
+    @classmethod
+    def of_models(cls, recordings: Recordings, protocol: Protocol, models: list[TimelineModel]) -> Self:
         classes, videos = recordings.classes, []
-        for train, is_query in tracked(protocol.folds, "Validating", "folds", progress):
+        for model, (_, is_query) in zip(models, protocol.folds, strict=True):
             queries = by_video(compress(protocol.rows, is_query))
-            model = recordings.model(list(compress(protocol.rows, train)), seed, queries)
             for video, truth in queries.items():
                 timeline, logits = model(recordings.steps[video])
                 times = (np.arange(len(timeline) * STEP_SECONDS * SCORED_FPS - 0.5) + 0.5) / SCORED_FPS

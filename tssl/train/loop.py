@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tssl._core import ranks
 from tssl._core.artefact import SaveTimer, new_file, write_file
 from tssl._core.errors import TsslError
-from tssl._core.hardware import has_bf16
+from tssl._core.hardware import has_bf16, torch_threads
 from tssl._core.optimisation import OptimiserSettings
 from tssl._core.progress import Phase, Progress
 from tssl.datasets.folds import VALIDATION
@@ -256,9 +256,9 @@ def train(
 
 
 def train_briefly(objective: Loss, schedule: Schedule) -> None:
-    """Train a model that takes seconds on a CPU, and so needs no folder, measurement or checkpoint."""
+    """Train a model that takes seconds on one core, and so needs no folder, measurement or checkpoint."""
     take_step = Stepper(objective, schedule, torch.device("cpu"))
-    with torch.random.fork_rng([]):
+    with torch.random.fork_rng([]), torch_threads(1):  # on a busy machine, two threads can take 10x as long
         for step in range(schedule.steps):
             take_step(step, _learning_rate(schedule, _State(step, [])))
     objective.model.eval()
