@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from tssl._core.hardware import core_count, torch_threads
@@ -110,7 +111,7 @@ def _wide_steps(
 
 def _in_threads[T](function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
     """Give each core its own stretch of steps, which is too small a job for PyTorch to divide."""
-    with torch_threads(1), ThreadPoolExecutor(cores := core_count()) as pool:
+    with torch_threads(1), threadpool_limits(1, "blas"), ThreadPoolExecutor(cores := core_count()) as pool:
         yield from pool.map(lambda given: function(*given), arguments, buffersize=2 * cores)
 
 
