@@ -94,6 +94,34 @@ def test_a_stored_int8_cache_and_index_take_new_videos(tmp_path, version):
     assert tssl.retrieve("query.mp4", folder / "index")[0].video == VIDEO
 
 
+def fit_timeline(folder, work):
+    rows = (f"{VIDEO},0,0.3,first", f"{VIDEO},0.3,0.6,second")
+    (work / "intervals.csv").write_text("\n".join(["video,start,end,label", *rows]))
+    return tssl.fit(folder / "cache", work / "intervals.csv", work / "model", folds=0)
+
+
+def timeline_answers(folder):
+    return [[row.label, row.end, row.score] for row in tssl.classify(folder / "cache", folder / "model").rows]
+
+
+def generate_model(work):
+    folder = STORED / str(FORMAT)
+    shutil.copytree(fit_timeline(folder, work), folder / "model")
+    (folder / "model/answers.json").write_text(json.dumps(timeline_answers(folder)))
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT + 1))
+def test_a_stored_timeline_model_answers_alike(version):
+    folder = STORED / str(version)
+    expected = json.loads((folder / "model/answers.json").read_text())
+    assert timeline_answers(folder) == [pytest.approx(row, abs=0.01) for row in expected]
+
+
+def test_a_cache_of_format_1_gives_a_timeline(tmp_path):
+    rows = fit_timeline(STORED / "1", tmp_path).predict(STORED / "1/cache").rows
+    assert [row.label for row in rows if row.video == VIDEO] == ["first", "second"]
+
+
 def clip_feature(folder):
     crops = torch.arange(4 * 32 * 32 * 3).remainder(251).byte().view(4, 32, 32, 3)
     return load_model(str(folder))(crops)[0].tolist()
@@ -172,4 +200,5 @@ if __name__ == "__main__":
     fitting._WORD_WIDTH, fitting._MIN_WINDOWS_TO_LEARN = 4, 6
     generate(Path(sys.argv[1]))
     generate_int8(Path(sys.argv[1]))
+    generate_model(Path(sys.argv[1]))
     generate_video_models(Path(sys.argv[1]))

@@ -112,3 +112,9 @@ def test_perturbations_have_their_severities():
         np.abs(perturbed(noise, f"jpeg:{severity}", rng) - noise.astype(int)).mean() for severity in (1, 5)
     ]
     assert 0 < errors[0] < errors[1]
+
+
+def test_the_interval_of_one_group_is_not_a_point():
+    hits = np.arange(100) % 2 * 100.0
+    low, high = metrics.interval(lambda weights: hits @ weights / weights.sum(), np.zeros(100), 100)
+    assert (low, high) == pytest.approx((40.2, 59.8), abs=1.5)

@@ -88,6 +88,7 @@ def interval(score: Callable[[np.ndarray], np.ndarray | float], groups: np.ndarr
     interval comes from their standard deviation.
     """
     members = np.unique(groups, return_inverse=True)[1]
+    members = members if members.any() else np.arange(len(groups))  # one group alone would never vary
     rng, count = np.random.default_rng(0), members.max() + 1
     resamples = min(_RESAMPLES, max(30, _RESAMPLE_CELLS // (20 * cells)))
     drawn = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(resamples))

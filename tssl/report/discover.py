@@ -80,7 +80,7 @@ def _page(found: Discovery, cache: FeatureCache) -> Iterator[str]:
     yield "<h2>Phases</h2><p>Each picture has the first, the middle and the last frame of an example.</p>"
     for label, rows in found.examples.items():
         own = [row for row in found.phases if row.label == label]
-        yield f"<h3>{label} <small>{len(own):,} times, {_seconds(own) / total:.0%} of the time</small></h3>"
+        yield f"<h3>{label} <small>{len(own):,}x, {_seconds(own) / total:.0%} of the time</small></h3>"
         yield gallery(rows, [f"{row.start:.1f} to {row.end:.1f} s · {row.video}" for row in rows])
     yield "<h2>The oddest videos</h2><p>The number is in standard deviations from the usual video, so one"
     yield f"under {ODD:g} is no surprise. A video's course is what happens in it, and in which order.</p>"
