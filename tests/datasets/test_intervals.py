@@ -22,7 +22,7 @@ def filled(tmp_path, text, **options):
 @pytest.mark.parametrize(
     "text",
     [
-        HEADER + "a.mp4,1.5,62,x\na.mp4,62,83.25,y\n",
+        HEADER + "a.mp4,1.5,62,x\na.mp4,6.2E+01,83.25,y\n",
         HEADER + "a.mp4,0:01:02,0:01:23.25,y\n\na.mp4,0:01.5,1:02.0,x\na.mp4,90,95,\n",
         "My marks\nLabel;Video;End;Start\nx;a.mp4;62;1,5\ny ;a.mp4;00:01:23,250;62\n",
     ],

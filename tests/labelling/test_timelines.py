@@ -280,3 +280,11 @@ def test_a_head_of_tokens_gives_steps_too(dense, tmp_path):
     reader = StepReader.fit(cache, cache.video_ids, tssl.Head.load(dense / "head"))
     ((_, steps),) = reader.read(cache, cache.video_ids[:1], Notes())
     assert (reader.components, steps.shape) == (["static", "order", "change"], (4, 3, 32))
+
+
+def test_a_probe_learns_from_one_video_of_each_class(tmp_path):
+    cache = token_cache(tmp_path / "cache", walks(3))
+    (tmp_path / "t.csv").write_text("video,label\nv000,a\nv001,b\n")
+    model = tssl.fit(cache, tmp_path / "t.csv", tmp_path / "model")
+    assert (model.scores["mean"], model.scores["needs_labels"]) == ({"accuracy": 0}, ["a", "b"])
+    assert [row.label for row in model.predict(cache).rows[:2]] == ["a", "b"]

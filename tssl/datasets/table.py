@@ -23,7 +23,7 @@ _WRITTEN = ("video", "start", "end", "label", "score", "split", "group", "gait")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= {"val": "val", "valid": "val", "validation": "val"}
 _HEADER_LINES = 50
-_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):(?=[0-5]?\d(?!\d)))?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d)?)")
+_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):(?=[0-5]?\d(?!\d)))?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d\d?)?)")
 _CLIP_TIMES = re.compile(r"(?<=^[\w-]{11})_\d{6}_\d{6}$")
 
 

@@ -13,7 +13,7 @@ IMPOSSIBLE = -1e4  # as a log probability
 _UNSEEN_CHANGE = 0.05  # the count of a change of class that no label shows
 _CONTEXT_STEPS, _CONTEXT_WIDTH = (3, 8), 20
 _EVIDENCE = 0.5  # neighbouring steps share their context, so each counts for less
-_STRETCH_STEPS, _MOST_STEPS = 1200, 16_000
+_STRETCH_STEPS, MOST_STEPS = 1200, 16_000
 
 
 def transitions(timelines: Iterable[np.ndarray], classes: int) -> np.ndarray:
@@ -60,7 +60,7 @@ def stretches(lengths: Sequence[int], rng: np.random.Generator | None = None) ->
     if rng is None:
         return found
     found = [found[index] for index in rng.permutation(len(found))]
-    return found[: 1 + np.searchsorted(np.cumsum([rows.stop - rows.start for _, rows in found]), _MOST_STEPS)]
+    return found[: 1 + np.searchsorted(np.cumsum([rows.stop - rows.start for _, rows in found]), MOST_STEPS)]
 
 
 class Discriminant:

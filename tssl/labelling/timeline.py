@@ -74,6 +74,7 @@ def _guessed(steps: list[np.ndarray], marks: list[np.ndarray], classes: int, see
     rng, timelines = np.random.default_rng(seed), [own.copy() for own in marks]
     every = markov.stretches(list(map(len, steps)))
     marked = [(index, rows) for index, rows in every if marks[index][rows].max() != UNLABELLED]
+    marked = marked[:: 1 + sum(rows.stop - rows.start for _, rows in marked) // markov.MOST_STEPS]
     chosen = marked + [each for each in markov.stretches(list(map(len, steps)), rng) if each not in marked]
     contexts = [markov.with_context(steps[index][rows]) for index, rows in chosen]
     known = [marks[index][rows] for index, rows in chosen]
