@@ -123,7 +123,7 @@ def marked(arguments: Namespace, scratch: Path) -> None:
 def phases(arguments: Namespace, scratch: Path) -> None:
     """NMI of six discovered phases with the six gestures, over all labelled frames"""
     cache, marks, head = cache_of(arguments, "jigsaws"), by_video(gestures(arguments)), whole_head(arguments)
-    durations = dict(zip(cache.video_ids, cache.durations, strict=True))
+    durations = cache.durations_by_video()
 
     def frames(rows: list[Row]) -> np.ndarray:
         classes, own = sorted({row.label for row in rows}), by_video(rows)
@@ -178,7 +178,7 @@ def planted(arguments: Namespace, scratch: Path) -> None:
         order = [facts.video for facts in sorted(found, key=lambda facts: -facts.outlier)]
         report("ranks", ", ".join(f"{kind} {order.index(f'{kind}/{v}') + 1}" for v, kind in changes.items()))
     for video, pause in pauses.items():
-        idle = idle_rows(cache, video, cache.durations[cache.video_ids.index(video)])
+        idle = idle_rows(cache, video, cache.durations_by_video()[video])
         report(
             f"a pause from {pause[0]:.1f} to {pause[1]:.1f} s",
             ", ".join(f"{r.start:.1f} to {r.end:.1f}" for r in idle),
@@ -201,7 +201,7 @@ def still_stretches(path: Path) -> list[tuple[float, float]]:
 def idle(arguments: Namespace, scratch: Path) -> None:
     """idle stretches in the room, beside those that differences of pixels give"""
     cache = like_jigsaws(arguments, arguments.data / "room", "room")
-    for video, duration in zip(cache.video_ids, cache.durations, strict=True):
+    for video, duration in cache.durations_by_video().items():
         for name, spans in (
             ("pixels", still_stretches(cache.source(video))),
             ("tssl", [r.span for r in idle_rows(cache, video, duration)]),
@@ -241,7 +241,7 @@ def new_video(arguments: Namespace, scratch: Path) -> None:
 def tenfold(cache: tssl.FeatureCache, rows: list[Row], folder: Path) -> None:
     """Write a cache in which each recording is ten times as long, and its table."""
     create_cache(folder / "cache", replace(cache.spec, imported=True), [])
-    durations = dict(zip(cache.video_ids, cache.durations, strict=True))
+    durations = cache.durations_by_video()
     with CacheWriter(folder / "cache", replace(cache.spec, imported=True)) as writer:
         for video, duration in durations.items():
             for name, (stored, times) in cache.tracks(video).items():

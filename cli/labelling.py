@@ -61,9 +61,10 @@ def fit(
     model = tssl.fit(**keywords)
     if json:
         return show_json(model.scores)
-    _show_fit(model.scores) if model.scores else say(
-        "With no cross-validation, its scores are not calibrated."
-    )
+    if model.scores:
+        _show_fit(model.scores)
+    else:
+        say("With no cross-validation, its scores are not calibrated.")
     say("Next: " + shlex.join(["tssl", "classify", str(cache), "--model", str(out), "--out", "labels.csv"]))
 
 

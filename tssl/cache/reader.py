@@ -87,6 +87,9 @@ class FeatureCache(StreamReader):
         densest = self.reader(FLOW if self.spec.settings.timed_by_flow else TOKENS)
         return covered_seconds(densest.last_seconds, densest.frame_counts, densest is not self)
 
+    def durations_by_video(self) -> dict[str, float]:
+        return dict(zip(self.video_ids, self.durations.tolist(), strict=True))
+
     def augmented_views(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Draw random views other than view 0, unless that is the only one."""
         return rng.integers(min(1, self.views - 1), self.views, count)

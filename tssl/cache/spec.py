@@ -105,6 +105,11 @@ class CacheSpec:
         return cls(ExtractSettings(**settings), encoder, stored["imported"], tuple(known))
 
     @property
+    def has_int8_model(self) -> bool:
+        """Return whether the cache stores its quantised encoder. An imported cache has no encoder."""
+        return self.settings.precision == "int8" and not self.imported
+
+    @property
     def streams(self) -> dict[str, Stream]:
         possible = all_streams(self.settings.views, self.encoder.dim)
         return {name: possible[name] for name in self.settings.stream_names}

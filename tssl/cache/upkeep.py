@@ -35,7 +35,7 @@ class Verification:
 def verify(cache: PathLike, *, progress: Progress = SILENT) -> Verification:
     """Read everything, and check every checksum. The next extraction redoes what is damaged."""
     spec, _ = read_spec(path := Path(cache))
-    if spec.settings.precision == "int8" and not spec.imported:
+    if spec.has_int8_model:
         arrays.read_model(path / SETTINGS)
     parts, known = [], {}
     for name, stream in reversed(spec.streams.items()):  # tokens first, since a writer publishes them last

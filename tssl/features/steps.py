@@ -34,8 +34,7 @@ STEP_SECONDS = 0.25
 WIDTH = 32  # of each component
 # Each component's share of a step's variance, up to a common scale.
 APPEARANCE = {"static": 0.5, "moving": 1.0, "directions": 1.0}
-MOTION = {"flow": 2.0, "boundaries": 1.0, "pattern": 1.0}
-_WEIGHTS = APPEARANCE | MOTION | {"order": 0.5, "change": 0.5}
+_WEIGHTS = APPEARANCE | {"flow": 2.0, "boundaries": 1.0, "pattern": 1.0, "order": 0.5, "change": 0.5}
 _TUBES = 12  # that the head reads, at every other step
 _STEPS_AT_ONCE, _SAMPLES, _SAMPLE_STEPS = 128, 64, 32
 _SETTLED_STEPS = 10  # the mean of a recording that is much shorter than this says what happens, not where

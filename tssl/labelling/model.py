@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import safetensors.numpy
 from scipy.special import expit, softmax
 
 from tssl._core.artefact import (
@@ -23,6 +22,7 @@ from tssl._core.artefact import (
 )
 from tssl._core.errors import TsslError
 from tssl._core.progress import SILENT, Progress
+from tssl._core.tensors import safetensors_bytes
 from tssl.cache import arrays
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
@@ -46,18 +46,11 @@ def write_model(
     spec = cache.spec
     claim_folder(out, "model", weights=None)
     with new_folder(files := out / f"files-{uuid.uuid4().hex[:16]}") as folder:
-        (folder / _WEIGHTS).write_bytes(
-            safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in weights.items()})
-        )
+        (folder / _WEIGHTS).write_bytes(safetensors_bytes(weights))
         if head is not None:
             head.copy_to(folder / "head")
-        quantised = spec.settings.precision == "int8" and not spec.imported
-        create_cache(
-            folder / "cache",
-            spec,
-            cache.trials,
-            arrays.read_model(cache.path / SETTINGS) if quantised else None,
-        )
+        int8_model = arrays.read_model(cache.path / SETTINGS) if spec.has_int8_model else None
+        create_cache(folder / "cache", spec, cache.trials, int8_model)
     fits = {"encoder": spec.encoder.name, "tokens": spec.token_space(), "streams": list(spec.streams)}
     fields["head"] = head and head.manifest["weights"]
     write_manifest(out, "model", **fields, **fits, files=files.name, weights=file_digest(files / _WEIGHTS))

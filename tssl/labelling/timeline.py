@@ -69,9 +69,12 @@ def _brief(marks: list[np.ndarray], classes: int) -> np.ndarray:
     return np.bincount(labels[labels != UNLABELLED], np.where(lengths < 1, 1, -1), classes) > 0
 
 
-def _guessed(steps: list[np.ndarray], marks: list[np.ndarray], classes: int, seed: int) -> list[np.ndarray]:
-    """Return the timelines with guesses for up to an hour of their unmarked time."""
-    rng, timelines = np.random.default_rng(seed), [own.copy() for own in marks]
+def _guessed(
+    steps: list[np.ndarray], marks: list[np.ndarray], brief: np.ndarray, seed: int
+) -> list[np.ndarray]:
+    """Return the timelines with guesses for up to an hour of their unmarked time. No guess is `brief`."""
+    rng, classes = np.random.default_rng(seed), len(brief)
+    timelines = [own.copy() for own in marks]
     every = markov.stretches(list(map(len, steps)))
     marked = [(index, rows) for index, rows in every if marks[index][rows].max() != UNLABELLED]
     marked = marked[:: 1 + sum(rows.stop - rows.start for _, rows in marked) // markov.MOST_STEPS]
@@ -80,7 +83,7 @@ def _guessed(steps: list[np.ndarray], marks: list[np.ndarray], classes: int, see
     known = [marks[index][rows] for index, rows in chosen]
     model, found = markov.refined(contexts, known, classes, _SELF_TRAINING_ROUNDS, marks_hold=True)
     guesses, evidence, truth = map(np.concatenate, (found, list(map(model, contexts)), known))
-    doubtful = (evidence.argmax(1) != guesses) | _brief(marks, classes)[guesses]
+    doubtful = (evidence.argmax(1) != guesses) | brief[guesses]
     guesses[doubtful & (truth == UNLABELLED)] = UNLABELLED
     # A rare class could swallow whatever fits no class, so each keeps only as many as its marks suggest.
     for label, count in enumerate(np.bincount(truth[truth != UNLABELLED], minlength=classes)):
@@ -99,30 +102,33 @@ class _Objective:
         self, steps: list[np.ndarray], marks: list[np.ndarray], classes: int, settings: OptimiserSettings
     ) -> None:
         few = np.mean(np.concatenate(marks) != UNLABELLED) < 0.5
-        timelines, self.brief = (
-            _guessed(steps, marks, classes, settings.seed) if few else marks,
-            _brief(marks, classes),
-        )
+        self.settings, self.brief = settings, _brief(marks, classes)
+        timelines = _guessed(steps, marks, self.brief, settings.seed) if few else marks
         used = [index for index, timeline in enumerate(timelines) if timeline.max() != UNLABELLED]
         self.steps, self.labels, self.marks = (
             np.concatenate([each[i] for i in used]) for each in (steps, timelines, marks)
         )
         lengths = np.array([len(steps[index]) for index in used])
-        self.ends, self.starts, self.settings = np.cumsum(lengths), np.cumsum(lengths) - lengths, settings
+        self.ends = np.cumsum(lengths)
+        self.starts = self.ends - lengths
         self.labelled = np.flatnonzero(self.labels != UNLABELLED)
         labels = self.labels[self.labelled]
         self.odds = np.cumsum(np.bincount(labels)[labels] ** -0.5)  # crops favour the rare classes
         self.offsets = self._offsets(classes)
-        with seeded(settings.seed):
-            self.model = TimelineNetwork(self.steps[0].size, classes)
+        self.model = self._network(timelines, classes)
+
+    def _network(self, timelines: list[np.ndarray], classes: int) -> TimelineNetwork:
+        """Return an untrained network that holds what decoding needs to know of the labels."""
         lasting = (timeline[~np.isin(timeline, np.flatnonzero(self.brief))] for timeline in timelines)
-        self.model.transitions.copy_(torch.from_numpy(markov.transitions(lasting, classes)))
-        self.model.brief.copy_(torch.from_numpy(self.brief))
+        labels, marked = self.labels[self.labelled], (self.marks != UNLABELLED).sum()
         shares = np.bincount(labels, minlength=classes) / len(labels)
-        shares[self.brief] *= (
-            len(labels) / (self.marks != UNLABELLED).sum()
-        )  # none of the guesses is of these
-        self.model.shares.copy_(torch.from_numpy(shares))
+        shares[self.brief] *= len(labels) / marked  # none of the guesses is of these
+        with seeded(self.settings.seed):
+            network = TimelineNetwork(self.steps[0].size, classes)
+        network.transitions.copy_(torch.from_numpy(markov.transitions(lasting, classes)))
+        network.brief.copy_(torch.from_numpy(self.brief))
+        network.shares.copy_(torch.from_numpy(shares))
+        return network
 
     def _offsets(self, classes: int) -> Tensor:
         """Return how each recording's steps differ from the usual ones of their classes."""

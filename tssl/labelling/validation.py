@@ -40,8 +40,7 @@ def labelled_rows(
     """Return a table's rows for a cache. Intervals are checked against the lengths of their videos."""
     rows = match_rows(table, cache.video_ids, progress, needs_splits)
     if has_intervals(rows):
-        durations = dict(zip(cache.video_ids, cache.durations.tolist(), strict=True))
-        return filled_intervals(rows, table, durations, background)
+        return filled_intervals(rows, table, cache.durations_by_video(), background)
     if background:
         raise SettingError(f"background is for intervals, and {table} has no `start` and `end`; leave it out")
     return rows
@@ -66,7 +65,7 @@ class Recordings:
         progress: Progress,
     ) -> Self:
         """The axes are fitted to all of these but test and val videos. `withheld` videos are not read."""
-        durations, listed = dict(zip(cache.video_ids, cache.durations.tolist(), strict=True)), by_video(rows)
+        durations, listed = cache.durations_by_video(), by_video(rows)
         copies = {cache.digest(video) for video in (*listed, *withheld)}
         others = sorted((video for video in durations if cache.digest(video) not in copies), key=fingerprint)
         others = others[: 1 + np.searchsorted(np.cumsum([durations[v] for v in others]), _UNLABELLED_SECONDS)]

@@ -115,7 +115,7 @@ def discover(
     written = (existing_manifest(out, "discovery") or {}).get("digests", [])
     for path in filter(Path.exists, (out / name for name in _TABLES)):
         check_replaceable(path, overwrite or file_digest(path) in written)
-    ids, durations = cache.video_ids, dict(zip(cache.video_ids, cache.durations.tolist(), strict=True))
+    ids, durations = cache.video_ids, cache.durations_by_video()
     steps = dict(StepReader.fit(cache, ids, head).read(cache, ids, progress))
     phases = find_phases(steps, durations, clusters or _PHASES, seed)
     idle = [idle_rows(cache, *video) for video in durations.items()]

@@ -52,7 +52,7 @@ def _write_model(out: Path, cache: FeatureCache, head: Head | None, rebuild: boo
     with new_folder(out / name) as folder:
         if head is not None:
             head.copy_to(folder / HEAD)
-        if spec.settings.precision == "int8" and not spec.imported:
+        if spec.has_int8_model:
             arrays.write_model(folder, arrays.read_model(cache.path / SETTINGS))
         elif Path(spec.encoder.name).is_absolute() and not spec.imported:
             if (files := local_files(spec.encoder.name)) and files.digest() == spec.encoder.weights:

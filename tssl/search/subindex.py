@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from tssl._core.artefact import file_crc, read_json, write_json
 from tssl._core.errors import TsslError
+from tssl._core.tensors import safetensors_bytes
 from tssl.features.fusion import Fusion, Mix
 from tssl.features.spans import Components
 from tssl.features.windows import window_counts
@@ -76,9 +77,7 @@ class SubIndex(Contents):
     def write(self, folder: Path) -> None:
         with (folder / _VECTORS).open("wb") as file:  # through Python, so that a full disk is an OSError
             faiss.write_index(self.store.index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
-        (folder / _STATISTICS).write_bytes(
-            safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in self.fusion.statistics.items()})
-        )
+        (folder / _STATISTICS).write_bytes(safetensors_bytes(self.fusion.statistics))
         self.crc32 = [file_crc(folder / name) for name in (_VECTORS, _STATISTICS)]
         table = {each.name: getattr(self, each.name) for each in fields(Contents)}
         write_json(folder / _TABLE, table, indent=None)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import safetensors.torch
 import torch
 
@@ -21,6 +20,7 @@ from tssl._core.artefact import (
     write_manifest,
 )
 from tssl._core.errors import TsslError
+from tssl._core.tensors import safetensors_bytes
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec
 from tssl.cache.streams import MOVING, TOKENS
@@ -52,7 +52,7 @@ def _readout_path(folder: Path, digest: str) -> Path:
 
 def write_readout(folder: Path, fitted: dict[str, np.ndarray]) -> str:
     """Store what the read-out has fitted, under a name of its own, and return the file's digest."""
-    data = safetensors.numpy.save({name: np.ascontiguousarray(value) for name, value in fitted.items()})
+    data = safetensors_bytes(fitted)
     write_file(_readout_path(folder, digest := hashlib.sha256(data).hexdigest()[:16]), data)
     return digest
 
