@@ -122,14 +122,12 @@ def memory(arguments: Namespace, scratch: Path) -> None:
 
 def whole_run(arguments: Namespace, scratch: Path) -> None:
     """seconds of `tssl run`, and of the same by another version's command if `--baseline` names one"""
-    quarter = [str(source.path) for source in find_videos(arguments.data / "jigsaws/videos")[::4]]
-    (scratch / "quarter.txt").write_text("\n".join(quarter))  # the baseline needs hours for all of them
     inputs = {
         "jhmdb": (2.5, [arguments.data / "jhmdb/videos", "--dataset", arguments.data / "jhmdb/split1.csv"]),
-        "a quarter of jigsaws": (8, [scratch / "quarter.txt"]),
+        "jigsaws": (8, [arguments.data / "jigsaws/videos"]),
     }
     for name, (ratio, given) in inputs.items():
-        if arguments.data_set and arguments.data_set not in name:
+        if arguments.data_set and arguments.data_set != name:
             continue
         ours, _ = cost("run", *given, "--out", (arguments.keep or scratch) / f"{name}-run")
         report(name, f"{ours:.0f}")

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 # The least cosine and centred cosine. Means over frames and patches bear more error than single tokens.
 _FAITHFUL_TOKENS, _FAITHFUL_MEANS = (0.995, 0.97), (0.99, 0.95)
 
-# Below these numbers of crops, converting and calibrating cost more than they save.
+# Below these numbers of crops, converting and calibrating cost more than they save over fp32.
 MIN_CROPS_TO_CONVERT = 200
-MIN_CROPS_TO_CALIBRATE = 2000
+MIN_CROPS_TO_CALIBRATE = 500
 
 
 @dataclass(frozen=True)
@@ -126,11 +126,10 @@ def _precisions(precision: str, device: torch.device, crops: int) -> list[str]:
         return [precision] * (precision != "fp32")
     if device.type != "cpu":
         return ["fp16"] * (device.type == "cuda")
-    pays = {
-        "int8": hardware.has_fast_int8() and crops >= MIN_CROPS_TO_CALIBRATE,
-        "bf16": hardware.has_bf16(device) and crops >= MIN_CROPS_TO_CONVERT,
-    }
-    return [name for name in pays if pays[name]]
+    bf16 = hardware.has_bf16(device) and crops >= MIN_CROPS_TO_CONVERT
+    # Over bf16, int8 saves only a quarter as much for each crop.
+    int8 = hardware.has_fast_int8() and crops >= MIN_CROPS_TO_CALIBRATE * (4 if bf16 else 1)
+    return ["int8"] * int8 + ["bf16"] * bf16
 
 
 def _engine_maker(
