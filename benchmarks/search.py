@@ -6,18 +6,19 @@ python benchmarks/search.py OUT
 import json
 import re
 import subprocess
-import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from itertools import islice
 from pathlib import Path
 
 import faiss
 import numpy as np
-from harness import parser, report, run_parts, seconds
+from harness import TSSL, parser, report, run_parts, seconds
 
 import tssl
 from tssl._core.artefact import read_manifest, write_manifest
@@ -28,9 +29,9 @@ from tssl.video.sources import Source
 from tssl.video.writer import video_writer, write_video
 
 
-def like_real(index: tssl.VideoIndex, count: int, seed: int) -> Iterator[np.ndarray]:
+def like_real(subindex: SubIndex, count: int, seed: int) -> Iterator[np.ndarray]:
     """Each is a real video's vector, plus 0.3 to 1 of each of three others."""
-    real, rng = index.videos.store.vectors(np.arange(len(index))), np.random.default_rng(seed)
+    real, rng = subindex.store.vectors(np.arange(len(subindex.store))), np.random.default_rng(seed)
     for start in range(0, count, 20_000):
         size = min(20_000, count - start)
         made = real[rng.integers(len(real), size=size)]
@@ -46,8 +47,10 @@ def filled(index: tssl.VideoIndex, count: int) -> SubIndex:
     subindex = SubIndex.read(
         index.path / read_manifest(index.path, "index")["layers"]["videos"], to_change=True
     )
-    subindex.store = VectorStore.trained(np.concatenate(list(like_real(index, TRAINING_ROWS, 0))), count)
-    for block in like_real(index, count, 0):
+    subindex.store = VectorStore.trained(
+        np.concatenate(list(like_real(index.videos, TRAINING_ROWS, 0))), count
+    )
+    for block in like_real(index.videos, count, 0):
         subindex.store.add(block)
     subindex.tune(0.95)
     return subindex
@@ -62,9 +65,9 @@ def million(arguments: Namespace, scratch: Path) -> None:
         f"building and tuning {count:,} x {subindex.store.index.d}", f"{time.perf_counter() - started:.0f} s"
     )
     flat = faiss.IndexFlatIP(subindex.store.index.d)
-    for block in like_real(index, count, 0):
+    for block in like_real(index.videos, count, 0):
         flat.add(block)
-    queries = next(like_real(index, 200, 1))
+    queries = next(like_real(index.videos, 200, 1))
     exact = flat.search(queries * subindex.scales(None), 10)[1]
     usual = seconds(lambda: flat.search(queries[:1], 10), 5)
     started = time.perf_counter()
@@ -80,6 +83,28 @@ def million(arguments: Namespace, scratch: Path) -> None:
     )
 
 
+@contextmanager
+def served(index: Path) -> Iterator[Callable[[Iterable[str]], list[float]]]:
+    """Start the server, and yield a client, which returns the milliseconds that each of its queries took."""
+    command = [TSSL, "serve", "--index", index, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        port = int(re.search(r"1:(\d+)", server.stderr.readline())[1])
+
+        def client(queries: Iterable[str]) -> list[float]:
+            connection = HTTPConnection("127.0.0.1", port)
+
+            def ask(query: str) -> None:
+                connection.request("GET", f"/api/search?{query}")
+                assert len(json.load(connection.getresponse())) == 10
+
+            return [1000 * seconds(partial(ask, query)) for query in queries]
+
+        try:
+            yield client
+        finally:
+            server.terminate()
+
+
 def web(arguments: Namespace, scratch: Path) -> None:
     """queries by id among 100,000 videos, over HTTP"""
     index, ids = tssl.VideoIndex.open(arguments.out / "index"), [f"v{number}" for number in range(100_000)]
@@ -89,28 +114,16 @@ def web(arguments: Namespace, scratch: Path) -> None:
     subindex.write(scratch / "videos")
     manifest = read_manifest(index.path, "index")
     write_manifest(scratch, "index", **manifest | {"layers": {"videos": "videos"}, "options": {"window": 0}})
-    command = [Path(sys.executable).with_name("tssl"), "serve", "--index", scratch, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        port = int(re.search(r"1:(\d+)", server.stderr.readline())[1])
-
-        def client(first: int, count: int, more: str = "") -> list[float]:
-            connection = HTTPConnection("127.0.0.1", port)
-
-            def ask(video: str) -> None:
-                connection.request("GET", f"/api/search?video={video}{more}")
-                assert len(json.load(connection.getresponse())) == 10
-
-            return [1000 * seconds(lambda v=video: ask(v)) for video in ids[first : first + count]]
-
-        try:
-            client(0, 1)
-            report("one client, p95", f"{np.percentile(client(1, 300), 95):.1f} ms")
-            report("by motion alone, p95", f"{np.percentile(client(1, 100, '&motion=1'), 95):.1f} ms")
-            with ThreadPoolExecutor(16) as pool:
-                times = np.concatenate(list(pool.map(client, range(1000, 1800, 50), [50] * 16)))
-            report("16 clients, p95", f"{np.percentile(times, 95):.1f} ms; all {len(times)} answered")
-        finally:
-            server.terminate()
+    with served(scratch) as client:
+        client(["video=v0"])
+        times = client([f"video={video}" for video in ids[1:301]])
+        report("one client, p95", f"{np.percentile(times, 95):.1f} ms")
+        times = client([f"video={video}&motion=1" for video in ids[1:101]])
+        report("by motion alone, p95", f"{np.percentile(times, 95):.1f} ms")
+        with ThreadPoolExecutor(16) as pool:
+            queries = np.split(np.array([f"video={video}" for video in ids[1000:1800]]), 16)
+            times = np.concatenate(list(pool.map(client, queries)))
+        report("16 clients, p95", f"{np.percentile(times, 95):.1f} ms; all {len(times)} answered")
 
 
 def half_size(pixels: np.ndarray) -> np.ndarray:

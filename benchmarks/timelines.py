@@ -27,7 +27,7 @@ from tssl.datasets.table import Row, by_video, read_table, table_bytes
 from tssl.labelling.idle import MIN_SECONDS, idle_rows
 from tssl.labelling.validation import Recordings, TimelineOutcome
 from tssl.metrics.timelines import segments
-from tssl.search.moments import Hit
+from tssl.search.subindex import Hit
 from tssl.temporal.custom import NO_CODE
 from tssl.train.temporal import train_head
 from tssl.video.sources import find_videos

@@ -27,6 +27,8 @@ def _show_run(result: Run) -> None:
     index = str(result.index.path)
     say(f"The report is {result.index.path.with_name('report.html')}.")
     say("Next: " + shlex.join(["tssl", "retrieve", result.index.video_ids[0], "--index", index]))
+    if result.index.has_text:
+        say("  or: " + shlex.join(["tssl", "retrieve", "--text", "someone walks", "--index", index]))
     say("  or: " + shlex.join(["tssl", "serve", "--index", index]))
 
 

@@ -72,7 +72,13 @@ def fit(
 def classify(
     keywords: Keywords,
     videos: VideosOrCache,
-    model: Annotated[Path, option("A folder made by `tssl fit` or `tssl finetune`.")],
+    model: Annotated[Path | None, option("A folder made by `tssl fit` or `tssl finetune`.")] = None,
+    labels: Annotated[
+        str | None, option("Names to choose from, instead of a model.", metavar="A,B,C")
+    ] = None,
+    head: Annotated[Path | None, option("With --labels: a head, whose feature improves them.")] = None,
+    timeline: Annotated[bool, o.flag("--timeline", "With --labels: label each moment.")] = False,
+    text_model: Annotated[str | None, option("With --labels, for videos: a SigLIP or CLIP model.")] = None,
     out: Annotated[Path | None, option("A CSV to write. Correct it, and give it to `tssl fit`.")] = None,
     vtt: Annotated[
         Path | None, option("A folder for timelines as subtitles, such as the videos' own.")
@@ -82,7 +88,7 @@ def classify(
     overwrite: o.Replace = False,
     json: o.Json = False,
 ) -> object:
-    """Label videos, or each moment of them, with a model."""
+    """Label videos, or each moment of them, with a model or from names alone."""
     del keywords["k"]
     result = tssl.classify(**keywords)
     best = {video: dict(list(ranked.items())[:k]) for video, ranked in result.chances.items()}

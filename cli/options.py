@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from tssl.cache.spec import Decoder, Fit, Precision
+from tssl.encoders.aligned import DEFAULT_TEXT_MODEL
 from tssl.encoders.info import DEFAULT_ENCODER
 
 
@@ -40,6 +41,7 @@ Json = Annotated[bool, flag("--json", "Write JSON alone to standard output.")]
 Encoder = Annotated[
     str | None, _tokens("A timm name, a Hugging Face id, a model's folder or a checkpoint.", DEFAULT_ENCODER)
 ]
+TextModel = Annotated[str | None, _tokens("The SigLIP or CLIP model of the text stream.", DEFAULT_TEXT_MODEL)]
 Views = Annotated[int | None, _tokens("Views of each frame: the plain one, then augmented ones.", "2")]
 Overwrite = Annotated[bool, _training("Replace a run that is already there.", False, "--overwrite")]
 TensorBoard = Annotated[bool, _training("Also write curves for TensorBoard.", False, "--tensorboard")]
@@ -70,6 +72,10 @@ class Extraction:
     flow: Annotated[bool | None, _tokens("Store motion. Without it, every frame is encoded.", "flow")] = None
     precision: Annotated[Precision | None, _tokens("auto is the lowest that stays faithful.", "auto")] = None
     decoder: Annotated[Decoder | None, _tokens("decord is an extra.", "pyav")] = None
+    text: Annotated[
+        bool | None, _tokens("Add the stream that words can search, also to a cache.", "no-text")
+    ] = None
+    text_model: TextModel = None
 
 
 class Recipe:

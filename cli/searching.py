@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, BadParameter
 
 import tssl
 from tssl._core.artefact import check_replaceable, write_file
@@ -13,7 +13,7 @@ from tssl.datasets.table import Row, table_bytes
 from . import options as o
 from . import tables
 from .command import Keywords, command
-from .console import say, show_json
+from .console import say, show_json, warn
 from .options import flag, option
 
 
@@ -37,8 +37,16 @@ def index(
 @command(o.Device)
 def retrieve(
     keywords: Keywords,
-    queries: Annotated[list[str], Argument(metavar="QUERY...", help="Indexed ids, or any videos or images.")],
     index: o.Index,
+    queries: Annotated[
+        list[str] | None, Argument(metavar="[QUERY]...", help="Indexed ids, or any videos or images.")
+    ] = None,
+    text: Annotated[
+        str | None, option("Search by these words. Any QUERY is then an example of them.")
+    ] = None,
+    unlike: Annotated[
+        list[str] | None, option("With --text: an example of what is not wanted.", False, "--not")
+    ] = None,
     k: Annotated[int, flag("-k", "How many neighbours.")] = 10,
     start: Annotated[float | None, option("Use the query from this second on.")] = None,
     end: Annotated[float | None, option("Use the query up to this second.")] = None,
@@ -52,23 +60,32 @@ def retrieve(
     overwrite: o.Replace = False,
     json: o.Json = False,
 ) -> None:
-    """List the nearest videos or moments, with their cosines."""
+    """List the videos or moments that are nearest to an example, or that match words."""
+    if text is None and (unlike or not queries):
+        raise BadParameter("--not needs --text" if queries else "give a video, an image or an id, or --text")
+    if not queries and (start, end) != (None, None):
+        raise BadParameter("--start and --end are times in an example; give one, or use --within")
     opened = tssl.VideoIndex.open(index, device=keywords["device"], progress=keywords["progress"])
-    requests = [tssl.Query(query, start, end) for query in queries]
-    found = opened.retrieve_many(
-        requests, None if every else k, within=within, moments=moments, motion=motion
-    )
+    requests = [tssl.Query(query, start, end) for query in queries or ()]
+    how: Keywords = {"k": None if every else k, "within": within, "moments": moments, "motion": motion}
+    if text is None:
+        found = dict(zip(queries or (), opened.retrieve_many(requests, **how), strict=True))
+    else:
+        from tssl.search.words import MATCH
+
+        found = {text: opened.retrieve_text(text, like=requests, unlike=unlike or (), **how)}
+        if not any(hit.score >= MATCH for hit in found[text]):
+            warn(f"Nothing here matches those words: every score is under {MATCH}.")
     if out:
-        rows = [
-            Row(label=query, **vars(hit)) for query, hits in zip(queries, found, strict=True) for hit in hits
-        ]
+        rows = [Row(label=query, **vars(hit)) for query, hits in found.items() for hit in hits]
         check_replaceable(out, overwrite, table := table_bytes(rows, "video", "label", "score"))
         write_file(out, table)
+    several = text is None and len(requests) > 1
     if json:
-        lists = [[given(vars(hit)) for hit in hits] for hits in found]
-        return show_json(lists[0] if len(queries) == 1 else dict(zip(queries, lists, strict=True)))
-    for query, hits in zip(queries, found, strict=True):
-        if len(queries) > 1:
+        lists = {query: [given(vars(hit)) for hit in hits] for query, hits in found.items()}
+        return show_json(lists if several else lists.popitem()[1])
+    for query, hits in found.items():
+        if several:
             say(query, "bold")
         tables.show_hits(hits)
 

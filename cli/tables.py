@@ -9,15 +9,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tssl.datasets.folds import VALIDATION
-from tssl.metrics.names import HEADINGS, heading, pretext_text
+from tssl.metrics.names import HEADINGS, heading, names_sentence, pretext_text
 
 from .console import out, plain, say
 
 if TYPE_CHECKING:
     from tssl.ablation.report import Ablation
     from tssl.bevt.pretrain import MaskedEncoder
-    from tssl.extraction.extract import Extraction
-    from tssl.search.moments import Hit
+    from tssl.extraction.filling import Extraction
+    from tssl.search.subindex import Hit
     from tssl.temporal.head import Head
     from tssl.train.frames import TrainedEncoder
 
@@ -69,8 +69,7 @@ def show_masked(result: MaskedEncoder) -> None:
 
 
 def show_finetuned(scores: dict[str, Any]) -> None:
-    names = {"top1": "top-1", "top5": "top-5", "map": "mAP"}
-    found = ", ".join(f"{name} {scores[key]:.1f}" for key, name in names.items() if key in scores)
+    found = ", ".join(f"{heading(key)} {scores[key]:.1f}" for key in ("top1", "top5", "map") if key in scores)
     tested = "{videos:,} {split} videos, {clips} clips x {crops} crops each".format(**scores)
     say(f"{tested}: {found}" if found else "Trained. The table has no test or val row to score.")
 
@@ -90,6 +89,8 @@ def show_scores(scores: dict[str, Any]) -> None:
     )
     ranges = ", ".join("{} {:.1f} to {:.1f}".format(HEADINGS[key], *intervals[key]) for key in shown)
     say(f"95% intervals of fused: {ranges}")
+    if "names" in scores:
+        say(names_sentence(scores["names"]))
     if scores.get("pretext", {}).get("videos"):
         say(f"On {scores['pretext']['videos']:,} unseen query videos: {pretext_text(scores['pretext'])}")
 
@@ -135,6 +136,7 @@ def show_info(info: dict[str, Any]) -> None:
         "views": f"{info['views']} (fit {info['fit']}, seed {info['seed']})",
         "encoder": f"{info['encoder']} at {info['image_size']} px, {info['pooling']} token of {info['dim']}",
         "precision": info["precision"],
+        "text": "{model} in {precision}".format(**info["text"]) if info["text"] else "",
         "size": f"{info['bytes'] / 1e6:,.1f} MB in {info['parts']:,} parts",
         "streams": ", ".join(f"{name} ({size / 1e6:,.1f} MB)" for name, size in info["streams"].items()),
     }

@@ -14,6 +14,7 @@ from .extraction.extract import extract as extract
 from .extraction.importing import import_features as import_features
 from .features.embed import embed as embed
 from .features.export import export as export
+from .features.words import embed_text as embed_text
 from .labelling.fit import fit as fit
 from .labelling.model import Model as Model
 from .pipeline import demo as demo
@@ -28,6 +29,7 @@ from .search.duplicates import find_duplicates as find_duplicates
 from .search.index import Query as Query
 from .search.index import VideoIndex as VideoIndex
 from .search.index import retrieve as retrieve
+from .search.index import retrieve_text as retrieve_text
 from .temporal.batches import ClipBatches as ClipBatches
 from .temporal.head import Head as Head
 from .temporal.settings import TemporalSettings as TemporalSettings

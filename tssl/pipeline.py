@@ -12,12 +12,13 @@ from tssl._core.progress import SILENT
 from tssl._core.settings import given, named_options
 from tssl.cache.reader import read_spec
 from tssl.cache.records import SETTINGS
-from tssl.cache.spec import ExtractOptions, ExtractSettings
+from tssl.cache.spec import CacheOptions, ExtractSettings
 from tssl.datasets.protocol import make_protocol
 from tssl.datasets.table import match_rows, train_rows
 from tssl.encoders.files import METADATA, trained_on, video_model
 from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE, DINO
-from tssl.extraction.extract import Extraction, extract
+from tssl.extraction.extract import extract
+from tssl.extraction.filling import Extraction
 from tssl.report.evaluate import evaluate
 from tssl.report.html import check_target
 from tssl.report.page import write_report
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 SCORES, REPORT = "scores.json", "report.html"
 
 
-class RunOptions(TemporalOptions, ExtractOptions, total=False):
+class RunOptions(TemporalOptions, CacheOptions, total=False):
     pretrain_frames: bool
     encoder_steps: int | None
 
@@ -129,9 +130,7 @@ def run(
     everything: dict[str, Any] = {**options}
     how = {name: value for name, value in everything.items() if name in ("device", "progress")}
     # `seed` is for training. The views keep theirs, so that another seed needs no new cache.
-    tokens = {
-        name: everything[name] for name in ExtractOptions.__optional_keys__ - {"seed"} if name in options
-    }
+    tokens = {name: everything[name] for name in CacheOptions.__optional_keys__ - {"seed"} if name in options}
     ExtractSettings.of(given(tokens))  # refuse bad values before stage one
     encoder = _stage_one(sources, out, dataset, everything) if options.get("pretrain_frames") else None
     tokens["encoder"] = encoder or options.get("encoder")

@@ -86,6 +86,7 @@ def _experiment(variant: Variant, seed: int, fold: _Fold, cache: FeatureCache, o
     )
     rows, queries = list(map(repr, protocol.rows)), [mask.tolist() for _, mask in protocol.folds]
     inputs: list[Any] = [cache.fingerprint(protocol.video_ids), rows, queries, variant.feature]
+    inputs += [cache.spec.text.encoder.weights] if cache.spec.text else []
     if has_intervals(protocol.rows):  # a timeline model has a seed, and learns from other videos too
         inputs += [cache.fingerprint(), seed]
     if variant.needs_head:

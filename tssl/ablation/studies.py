@@ -7,7 +7,7 @@ _PATCH = 32 / 224
 _STATIC = {"feature": "static"}
 # View 0 has the same crop in every frame, so a study of crops must keep it out of the tasks.
 _AUGMENTED = {"plain_share": 0.0, "motion": False}
-_UNFITTED = {"agreement_share": 0, "neighbour_weight": 0, "adapt_weight": False}
+_UNFITTED = {"agreement_share": 0, "neighbour_weight": 0, "adapt_weight": False, "text_weight": 0}
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ STUDIES = {
             | {"flow_share": 0, "layout_share": 0, "order_share": 0, "temporal_weight": 2.0},
             "all streams, no transformer": _UNFITTED | {"order_share": 0, "flow_share": 0.4},
             "+ the transformer": _UNFITTED,
-            "+ agreement": {"neighbour_weight": 0, "adapt_weight": False},
-            "+ neighbours": {"adapt_weight": False},
-            "+ weights that fit the collection": {},
+            "+ agreement": {"neighbour_weight": 0, "adapt_weight": False, "text_weight": 0},
+            "+ neighbours": {"adapt_weight": False, "text_weight": 0},
+            "+ weights that fit the collection": {"text_weight": 0},
         },
     ),
     "table3": Study(

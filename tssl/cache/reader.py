@@ -15,7 +15,7 @@ from tssl.cache.parts import read_parts
 from tssl.cache.records import SETTINGS
 from tssl.cache.spec import UNSET_IN_FORMAT_1, CacheSpec
 from tssl.cache.stream_reader import StreamReader
-from tssl.cache.streams import FLOW, TOKENS, Tracks, covered_seconds
+from tssl.cache.streams import FLOW, MOVING, TEXT, TOKENS, Tracks, covered_seconds
 
 
 def read_spec(path: Path) -> tuple[CacheSpec, list[dict[str, Any]]]:
@@ -24,6 +24,8 @@ def read_spec(path: Path) -> tuple[CacheSpec, list[dict[str, Any]]]:
     if not (path / SETTINGS).exists():
         raise TsslError(f"{path} was stopped before its first video; run `tssl extract` again")
     stored = read_json(path / SETTINGS / "zarr.json")["attributes"]
+    if (text := path / SETTINGS / TEXT).exists():
+        stored["text"] = read_json(text / "zarr.json")["attributes"]
     return CacheSpec.from_json(stored), stored["trials"]
 
 
@@ -57,7 +59,7 @@ class FeatureCache(StreamReader):
         if name == TOKENS:
             return self
         if name not in self.spec.streams:
-            how = "add it with `tssl extract --flow`" if name == FLOW else "extract into a new cache"
+            how = "extract into a new cache" if name == MOVING else f"add it with `tssl extract --{name}`"
             raise TsslError(f"{self.path} has no stream {name!r}, only {', '.join(self.spec.streams)}; {how}")
         with self._lock:
             if name not in self._readers:
@@ -74,8 +76,8 @@ class FeatureCache(StreamReader):
             return self._readers[name]
 
     def tracks(self, video_id: str) -> Tracks:
-        """Return a video's track of each stream, by the stream's name."""
-        return {name: self.reader(name).track(video_id) for name in self.spec.streams}
+        """Return a video's track of each stream but that of text, by the stream's name."""
+        return {name: self.reader(name).track(video_id) for name in self.spec.settings.stream_names}
 
     def tokens(self, video_id: str) -> np.ndarray:
         """Return a video's tokens as [frame, view, dim] float16. View 0 is not augmented."""
@@ -126,6 +128,7 @@ class FeatureCache(StreamReader):
             "pooling": self.spec.encoder.pooling,
             "weights": self.spec.encoder.weights,
             "imported": self.spec.imported,
+            "text": (text := self.spec.text) and {"model": text.encoder.name, "precision": text.precision},
             "parts": sum(map(len, parts.values())),
             "bytes": sum(sizes.values()),
             "streams": sizes,

@@ -1,17 +1,19 @@
 """The settings of a cache are everything that decides what its streams hold."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal, TypedDict
 
 from tssl._core.artefact import PathLike, differences
 from tssl._core.errors import SettingError, TsslError
 from tssl._core.settings import Count, Range, Settings, Share
-from tssl.cache.streams import FLOW, MOVING, TOKENS, Stream, all_streams
+from tssl.cache.streams import FLOW, MOVING, TEXT, TOKENS, Stream, all_streams
 from tssl.encoders.files import trained_on
 from tssl.encoders.info import DINO, EncoderInfo
 from tssl.video.views import Augmentation
 
 MAX_VIEWS = 64
+TEXT_FPS = 1.0
 HDF5_SUFFIXES = (".h5", ".hdf5")  # of the files that tokens are imported from and exported to
 
 
@@ -59,6 +61,12 @@ class ExtractSettings(Settings):
         """Return the names of the streams that these settings store, with the tokens last."""
         return [*[FLOW] * self.flow, *[MOVING] * self.moving, TOKENS]
 
+    def for_text(self, model: str, precision: Precision) -> ExtractSettings:
+        """Return the settings under which an image tower's tokens are the text stream of such a cache."""
+        sampling: dict[str, Any] = {"views": 1, "fps": TEXT_FPS, "adaptive": True, "fit": "crop"}
+        shared = {name: getattr(self, name) for name in ("decoder", "seed", "perturbation")}
+        return ExtractSettings(model, precision=precision, **sampling, **shared)
+
 
 # Format 1 lacks these settings. At these values they stay out of fingerprints, so that stored ones hold.
 UNSET_IN_FORMAT_1 = {"flow": False, "moving": False, "adaptive": False, "augmented_share": 1.0}
@@ -87,6 +95,24 @@ class ExtractOptions(TokenOptions, total=False):
     perturbation: str | None
 
 
+class CacheOptions(ExtractOptions, total=False):
+    text: bool | None
+    text_model: PathLike | None
+
+
+@dataclass(frozen=True)
+class TextSpec:
+    """This describes the model behind the text stream, whose image vectors can be compared with words."""
+
+    encoder: EncoderInfo  # its image tower
+    precision: Precision
+    text_tower: str  # a digest
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> TextSpec:
+        return cls(EncoderInfo(**stored["encoder"]), stored["precision"], stored["text_tower"])
+
+
 @dataclass(frozen=True)
 class CacheSpec:
     """A spec holds settings in which nothing is left to `auto`, and the encoder that they led to."""
@@ -95,6 +121,7 @@ class CacheSpec:
     encoder: EncoderInfo
     imported: bool = False  # by `tssl import`, so that no further video can be embedded
     trained_on: tuple[str, ...] = ()  # digests of the videos that the encoder and its ancestors learned from
+    text: TextSpec | None = None  # a cache can gain this at any time, so no fingerprint has it
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> CacheSpec:
@@ -102,7 +129,19 @@ class CacheSpec:
         encoder = EncoderInfo(**stored["encoder"])
         # A cache from before 0.3.0 has no record of its own, but its encoder's folder may still have one.
         known = stored["trained_on"] if "trained_on" in stored else trained_on(encoder.name, encoder.weights)
-        return cls(ExtractSettings(**settings), encoder, stored["imported"], tuple(known))
+        text = TextSpec.from_json(stored["text"]) if stored.get("text") else None
+        return cls(ExtractSettings(**settings), encoder, stored["imported"], tuple(known), text)
+
+    @property
+    def for_text(self) -> CacheSpec:
+        """Return the spec whose tokens are this one's text stream."""
+        assert self.text is not None
+        encoder = self.text.encoder
+        return CacheSpec(self.settings.for_text(encoder.name, self.text.precision), encoder, self.imported)
+
+    def as_read_by(self, streams: Collection[str]) -> CacheSpec:
+        """Return the spec without its text stream unless that is among `streams`, since it is costly."""
+        return self if TEXT in streams else replace(self, text=None)
 
     @property
     def has_int8_model(self) -> bool:
@@ -111,8 +150,10 @@ class CacheSpec:
 
     @property
     def streams(self) -> dict[str, Stream]:
-        possible = all_streams(self.settings.views, self.encoder.dim)
-        return {name: possible[name] for name in self.settings.stream_names}
+        possible = all_streams(
+            self.settings.views, self.encoder.dim, self.text.encoder.dim if self.text else 0
+        )
+        return {name: possible[name] for name in [*[TEXT] * bool(self.text), *self.settings.stream_names]}
 
     def token_space(self) -> dict[str, Any]:
         """Return the values that two caches must share for a head trained on one to serve the other."""
@@ -127,9 +168,18 @@ class CacheSpec:
                 f"with {found}; use the {kind}'s settings (`extract` has --like), or train another {kind}"
             )
         if lacking := set(manifest.get("streams", ())) - self.streams.keys():
-            how = (
-                f"extract with --like the {kind}'s cache"
-                if MOVING in lacking
-                else "add it with `extract --flow`"
-            )
+            flags = " ".join(f"--{stream}" for stream in sorted(lacking))
+            how = f"add it with `extract {flags}`"
+            how = f"extract with --like the {kind}'s cache" if MOVING in lacking else how
             raise TsslError(f"{owner} reads the stream {min(lacking)}, which {name} lacks; {how}")
+        if self.text and (wanted := manifest.get("text")) and wanted["weights"] != self.text.encoder.weights:
+            raise TsslError(
+                f"{owner} reads the text stream of {wanted['name']}, and {name} has that of "
+                f"{self.text.encoder.name}; extract with --like the {kind}'s cache, or train another {kind}"
+            )
+
+    def requirements(self) -> dict[str, Any]:
+        """Return the fields that `check_serves` reads, for a head or model that reads every stream."""
+        text = self.text and {"name": self.text.encoder.name, "weights": self.text.encoder.weights}
+        fields = {"encoder": self.encoder.name, "tokens": self.token_space(), "streams": list(self.streams)}
+        return fields | {"text": text}

@@ -7,7 +7,7 @@ import numpy as np
 
 from tssl.video.frames import FLOW_FPS, FLOW_GRID
 
-TOKENS, FLOW, MOVING = "tokens", "flow", "moving"
+TOKENS, FLOW, MOVING, TEXT = "tokens", "flow", "moving", "text"
 # The moving stream pools patch tokens by their motion. A left and a right direction share one pool.
 POOLS = ("up", "up and sideways", "sideways", "down and sideways", "down")
 
@@ -30,9 +30,10 @@ class Stream(NamedTuple):
         return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
 
 
-def all_streams(views: int, dim: int) -> dict[str, Stream]:
+def all_streams(views: int, dim: int, text_dim: int) -> dict[str, Stream]:
     """Return every stream that a cache can have."""
     return {
+        TEXT: Stream(TEXT, (1, text_dim), "<f2", ("frame", "view", "dim")),
         FLOW: Stream(FLOW, (2, FLOW_GRID, FLOW_GRID), "<i1", ("tick", "component", "row", "column")),
         MOVING: Stream(MOVING, (len(POOLS), dim + 1), "<f2", ("frame", "pool", "dim")),
         TOKENS: Stream(TOKENS, (views, dim), "<f2", ("frame", "view", "dim")),

@@ -17,7 +17,7 @@ from tssl.cache.reader import FeatureCache, read_spec
 from tssl.cache.records import INCOMING, SETTINGS, Record, catalogue
 from tssl.cache.spec import CacheSpec
 from tssl.cache.stream_reader import StreamReader
-from tssl.cache.streams import TOKENS
+from tssl.cache.streams import TEXT, TOKENS
 from tssl.cache.writer import PART_BYTES, CacheWriter
 
 
@@ -37,6 +37,8 @@ def verify(cache: PathLike, *, progress: Progress = SILENT) -> Verification:
     spec, _ = read_spec(path := Path(cache))
     if spec.has_int8_model:
         arrays.read_model(path / SETTINGS)
+    if spec.text and spec.for_text.has_int8_model:
+        arrays.read_model(path / SETTINGS / TEXT)
     parts, known = [], {}
     for name, stream in reversed(spec.streams.items()):  # tokens first, since a writer publishes them last
         parts += (own := read_parts(path, stream)[0])

@@ -7,7 +7,7 @@ import time
 import uuid
 import zlib
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,45 +26,72 @@ from tssl._core.artefact import (
 from tssl._core.errors import TsslError
 from tssl.cache import arrays
 from tssl.cache.parts import row_checks, table_checksum
-from tssl.cache.reader import read_spec
+from tssl.cache.reader import FeatureCache, read_spec
 from tssl.cache.records import COLUMNS, INCOMING, SETTINGS, Record
 from tssl.cache.spec import CacheSpec
-from tssl.cache.streams import TOKENS, Stream
+from tssl.cache.streams import TEXT, TOKENS, Stream
 
 PART_BYTES = 256 * 2**20
 RUN_BYTES = 4 * 2**20  # the most that one video keeps in memory
 _HOST = fingerprint(platform.node())[:6]
 
 
-def create_cache(
-    path: Path, spec: CacheSpec, trials: list[dict[str, Any]], model: tuple[bytes, ...] | None = None
-) -> bool:
-    """Create a cache. Return False if another writer has set its settings first."""
-    claim_folder(path, "cache")
-    for folder_name in (INCOMING, *(stream.folder for stream in spec.streams.values())):
-        arrays.write_group(path / folder_name)
+def _claim_settings(folder: Path, attributes: dict[str, Any], model: tuple[bytes, ...] | None) -> bool:
+    """Store settings with their int8 model. Return False if another writer has stored its own first."""
     try:
-        with new_folder(path / SETTINGS) as folder:
-            arrays.write_group(folder, {**asdict(spec), "trials": trials})
+        with new_folder(folder) as filled:
+            arrays.write_group(filled, attributes)
             if model:
-                arrays.write_model(folder, model)
+                arrays.write_model(filled, model)
     except OSError:
-        if not (path / SETTINGS).exists():
+        if not folder.exists():
             raise
         return False
     return True
 
 
+def _make_folders(path: Path, spec: CacheSpec) -> None:
+    for name in (INCOMING, *(stream.folder for stream in spec.streams.values())):
+        arrays.write_group(path / name)
+    write_manifest(path, "cache")  # a release that knows only an older format must no longer add to it
+
+
+def create_cache(
+    path: Path, spec: CacheSpec, trials: list[dict[str, Any]], model: tuple[bytes, ...] | None = None
+) -> bool:
+    """Create a cache without its text stream. Return False if another writer has set its settings first."""
+    claim_folder(path, "cache")
+    _make_folders(path, spec := replace(spec, text=None))
+    return _claim_settings(path / SETTINGS, {**asdict(spec), "trials": trials}, model)
+
+
+def add_text_stream(path: Path, spec: CacheSpec, model: tuple[bytes, ...] | None = None) -> bool:
+    """Give a cache the empty text stream of `spec`. Return False if another writer has done so first."""
+    _make_folders(path, spec)
+    return _claim_settings(path / SETTINGS / TEXT, asdict(spec)["text"], model)
+
+
+def copy_settings(cache: FeatureCache, spec: CacheSpec, path: Path) -> None:
+    """Create an empty cache that embeds as `cache` does. `spec` is that cache's, with or without text."""
+
+    def model(own: CacheSpec, folder: Path) -> tuple[bytes, ...] | None:
+        return arrays.read_model(folder) if own.has_int8_model else None
+
+    create_cache(path, spec, cache.trials, model(spec, cache.path / SETTINGS))
+    if spec.text:
+        add_text_stream(path, spec, model(spec.for_text, cache.path / SETTINGS / TEXT))
+
+
 def update_spec(path: Path, spec: CacheSpec) -> None:
-    """Record that the encoder has moved, or that the cache gains a stream."""
+    """Record that the encoder or the text model has moved, or that the cache gains flow."""
     stored = read_json(path / SETTINGS / "zarr.json")["attributes"]
     stored["settings"]["encoder"] = stored["encoder"]["name"] = spec.encoder.name
     if spec.settings.flow:
-        for stream in spec.streams.values():
-            arrays.write_group(path / stream.folder)
-        write_manifest(path, "cache")  # a release that knows only format 1 must no longer add to it
+        _make_folders(path, spec)
         stored["settings"]["flow"] = True
     arrays.write_group(path / SETTINGS, stored)
+    if spec.text:
+        arrays.write_group(path / SETTINGS / TEXT, asdict(spec.text))
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Load the ViT and Swin weights of DINO, iBOT, MUGS, EsViT and `transformers` as timm models."""
+"""Load the weights of DINO, iBOT, MUGS, EsViT and `transformers` as timm models."""
 
 import argparse
 import math
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tssl._core.artefact import read_json
 from tssl._core.errors import TsslError, one_line
+from tssl.encoders.aligned import FAMILIES, Tower
 
 type State = dict[str, Tensor]
 
@@ -50,6 +51,26 @@ _FROM_TRANSFORMERS = {
     r"intermediate\.dense": "mlp.fc1",
     r"output\.dense": "mlp.fc2",
 }
+_FROM_IMAGE_TOWER = {
+    r"^vision_model\.": "",
+    r"^embeddings\.patch_embedding": "patch_embed.proj",
+    r"^embeddings\.position_embedding\.weight": "pos_embed",
+    r"^embeddings\.class_embedding": "cls_token",
+    r"^pre_layrnorm": "norm_pre",
+    r"^post_layernorm": "norm",
+    r"^encoder\.layers": "blocks",
+    r"layer_norm": "norm",
+    r"self_attn\.q_proj": "attn.query",
+    r"self_attn\.k_proj": "attn.key",
+    r"self_attn\.v_proj": "attn.value",
+    r"self_attn\.out_proj": "attn.proj",
+    r"^head\.probe": "attn_pool.latent",
+    r"^head\.attention\.out_proj": "attn_pool.proj",
+    r"^head\.attention\.in_proj_": "attn_pool.kv.",
+    r"^head\.layernorm": "attn_pool.norm",
+    r"^head\.": "attn_pool.",
+    r"^visual_projection": "head",
+}
 
 
 def read_checkpoint(path: Path, allowed: list[Any]) -> Any:
@@ -83,20 +104,42 @@ def _read(path: Path, part: str) -> State:
     return state
 
 
-def _timm_names(stored: State) -> State:
-    state = {}
-    old_swin = any("layers.0.downsample" in key for key in stored)  # In timm, this starts stage 1.
-    for key, value in stored.items():
-        key = _PREFIXES.sub("", str(key))
-        for pattern, replacement in _FROM_TRANSFORMERS.items():
-            key = re.sub(pattern, replacement, key)
-        key = re.sub(r"layers\.(\d+)(?=\.downsample)", lambda m: f"layers.{int(m[1]) + old_swin}", key)
-        if not _NOT_ENCODER.search(key):
-            state[key] = value
+def _renamed(key: str, patterns: dict[str, str]) -> str:
+    for pattern, replacement in patterns.items():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def _with_joined_qkv(state: State) -> State:
     for key in [key for key in state if ".attn.query." in key]:
         parts = [key.replace("query", name) for name in ("query", "key", "value")]
         if all(name in state for name in parts):
             state[key.replace("query", "qkv")] = torch.cat([state.pop(name) for name in parts])
+    return state
+
+
+def _timm_names(stored: State) -> State:
+    state = {}
+    old_swin = any("layers.0.downsample" in key for key in stored)  # In timm, this starts stage 1.
+    for key, value in stored.items():
+        key = _renamed(_PREFIXES.sub("", str(key)), _FROM_TRANSFORMERS)
+        key = re.sub(r"layers\.(\d+)(?=\.downsample)", lambda m: f"layers.{int(m[1]) + old_swin}", key)
+        if not _NOT_ENCODER.search(key):
+            state[key] = value
+    return _with_joined_qkv(state)
+
+
+def _image_tower(stored: State) -> State:
+    """Return the image tower of SigLIP or CLIP under timm's names. CLIP's projection is the classifier."""
+    own = (key for key in stored if key.startswith(("vision_model.", "visual_")) and "_ids" not in key)
+    state = _with_joined_qkv({_renamed(key, _FROM_IMAGE_TOWER): stored[key] for key in own})
+    state["pos_embed"] = state["pos_embed"][None]
+    if "cls_token" in state:
+        state["cls_token"] = state["cls_token"][None, None]
+        return state | {"head.bias": torch.zeros(len(state["head.weight"]))}
+    for kind in ("weight", "bias"):
+        query, *others = state[f"attn_pool.kv.{kind}"].chunk(3)
+        state |= {f"attn_pool.q.{kind}": query, f"attn_pool.kv.{kind}": torch.cat(others)}
     return state
 
 
@@ -145,15 +188,36 @@ def state_mismatches(state: State, wanted: State) -> str:
     return "; ".join(f"it {fault} {_abridged(keys)}" for fault, keys in faults.items() if keys)
 
 
+def _tower_architecture(state: State, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    tower, (width, _, patch, _) = Tower.of(config, "vision"), state["patch_embed.proj.weight"].shape
+    return f"vit_base_patch16_{config['model_type']}_224", {
+        "embed_dim": width,
+        "patch_size": patch,
+        "img_size": (config.get("vision_config") or {}).get("image_size", 224),
+        "depth": _count(state, "blocks"),
+        "num_heads": tower.heads,
+        "mlp_ratio": (len(state["blocks.0.mlp.fc1.weight"]) + 0.5) / width,  # timm rounds the width down
+        "act_layer": tower.activation,
+        "num_classes": len(state.get("head.weight", ())),
+    }
+
+
 def foreign_model(path: Path, part: str = "", config: dict[str, Any] | None = None) -> Any:
     """Load the model in a checkpoint or in its `part`. `config` is a `transformers` model's config.json."""
-    config, state = config or {}, _timm_names(_read(path, part))
-    if config and (config.get("model_type") not in _TRANSFORMERS or config.get("hidden_act") != "gelu"):
+    config = config or {}
+    aligned = config.get("model_type") in FAMILIES
+    plain = config.get("model_type") in _TRANSFORMERS and config.get("hidden_act") == "gelu"
+    if config and not (aligned or plain):
         raise TsslError(
-            f"{path} is a {config.get('model_type')!r} model; give a timm model, or a ViT, DINOv2 or Swin"
+            f"{path} is a {config.get('model_type')!r} model; "
+            "give a timm model, or a ViT, DINOv2, Swin, CLIP or SigLIP of a fixed size"
         )
+    state = _read(path, part)
     try:
-        name, arguments = _architecture(state, config.get("num_attention_heads"))
+        if aligned:
+            name, arguments = _tower_architecture(state := _image_tower(state), config)
+        else:
+            name, arguments = _architecture(state := _timm_names(state), config.get("num_attention_heads"))
     except (KeyError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
         raise TsslError(
@@ -171,7 +235,14 @@ def foreign_model(path: Path, part: str = "", config: dict[str, Any] | None = No
         "std": pixels.get("image_std", IMAGENET_DEFAULT_STD),
         "input_size": (3, arguments["img_size"], arguments["img_size"]),
     }
-    model = timm.create_model(name, num_classes=0, pretrained_cfg_overlay=preprocessing, **arguments)
+    if aligned:
+        preprocessing |= {
+            "crop_pct": 1.0,
+            "crop_mode": "center" if config["model_type"] == "clip" else "squash",
+            "interpolation": "bilinear" if pixels.get("resample") == 2 else "bicubic",
+        }
+    arguments.setdefault("num_classes", 0)
+    model = timm.create_model(name, pretrained_cfg_overlay=preprocessing, **arguments)
     if faults := state_mismatches(state, model.state_dict()):
         raise TsslError(f"{path} does not fit timm's model: {faults}. Give a whole ViT or Swin checkpoint")
     model.load_state_dict(state)

@@ -3,7 +3,6 @@
 import difflib
 import os
 import re
-import shutil
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -17,6 +16,9 @@ from tssl._core.progress import Progress
 from tssl.encoders.info import DEFAULT_ENCODER
 
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
+TOKENIZERS = ("tokenizer.model", "tokenizer.json")  # SigLIP 2 has both, and the first loads 20 times as fast
+_PROCESSOR = "preprocessor_config.json"
+_WEIGHT_FILES = (WEIGHTS, "pytorch_model.bin")  # OpenAI's smaller CLIPs have only the second
 VIDEO_MODEL = "video"  # A video model is stored in this subfolder of its image stream's folder.
 METADATA = "videos.json"  # This file describes the videos that a run on pixels has read.
 _HUB_ID = re.compile(r"(hf[-_]hub:)?(?P<id>(?P<owner>\w[\w.-]*)/[\w.-]+)")
@@ -37,10 +39,11 @@ class EncoderFiles:
 
     def copy_to(self, folder: Path) -> None:
         folder.mkdir()
-        processor = self.config and self.config.with_name("preprocessor_config.json")
-        for file in (self.weights, self.config, processor):
-            if file and file.exists():
-                shutil.copyfile(file, folder / file.name)
+        others = (
+            [self.config.with_name(name) for name in (CONFIG, _PROCESSOR, *TOKENIZERS)] if self.config else []
+        )
+        for file in filter(Path.exists, [self.weights, *others]):
+            file.copy_into(folder)
 
 
 def local_files(name: str) -> EncoderFiles | None:
@@ -54,9 +57,10 @@ def local_files(name: str) -> EncoderFiles | None:
         return EncoderFiles(str(path), path)
     if (path / "encoder.json").is_file():
         finished_manifest(path, "encoder")
-    if not ((path / WEIGHTS).is_file() and (path / CONFIG).is_file()):
+    weights = next(filter(Path.is_file, map(path.joinpath, _WEIGHT_FILES)), None)
+    if not (weights and (path / CONFIG).is_file()):
         raise TsslError(f"the encoder folder {path} needs timm's {CONFIG} and {WEIGHTS}; add them")
-    return EncoderFiles(str(path), path / WEIGHTS, path / CONFIG)
+    return EncoderFiles(str(path), weights, path / CONFIG)
 
 
 def video_model(name: str) -> dict[str, Any] | None:
@@ -81,35 +85,55 @@ def trained_on(name: str, weights: str) -> tuple[str, ...]:
     return ()
 
 
-def _from_hub(repository: str, file: str, progress: Progress) -> Path:
-    """Return the local path of a repository's file, and download it only if it is not on this machine."""
+def _from_hub(repository: str, progress: Progress, *files: str) -> Path:
+    """Return the local path of a repository's file, and download it only if it is not on this machine.
+
+    Of several `files`, the first that the repository has is taken.
+    """
     import huggingface_hub
 
-    cached = huggingface_hub.try_to_load_from_cache(repository, file)
-    if isinstance(cached, str):
-        return Path(cached)
-    progress.note(f"Downloading {file} of {repository} from huggingface.co.")
+    for file in files:
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, file), str):
+            return Path(cached)
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, file))
+        size = huggingface_hub.hf_hub_download(repository, files[0], dry_run=True).file_size or 0
+        progress.note(f"Downloading {files[0]} of {repository} from huggingface.co ({size / 1e6:,.1f} MB).")
+        return Path(huggingface_hub.hf_hub_download(repository, files[0]))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        if files[1:] and isinstance(error, huggingface_hub.errors.RemoteEntryNotFoundError):
+            return _from_hub(repository, progress, *files[1:])
         raise TsslError(
             f"cannot download the encoder {repository} ({one_line(error)}); check the name and the "
             "connection, or give a folder that holds the model"
         ) from None
 
 
+def _hub_files(name: str, progress: Progress, tokenizers: tuple[str, ...] = ()) -> EncoderFiles | None:
+    """Return the files of a Hugging Face id, and fetch one of `tokenizers`. A mistyped path is not sent."""
+    hub = _HUB_ID.fullmatch(name)
+    if not (hub and (hub[1] or not (os.path.isdir(hub["owner"]) or name.endswith(_CHECKPOINT_SUFFIXES)))):
+        return None
+    if "model_type" in read_json(config := _from_hub(hub["id"], progress, CONFIG)):
+        for files in filter(None, [(_PROCESSOR,), tokenizers]):
+            _from_hub(hub["id"], progress, *files)
+    return EncoderFiles(name, _from_hub(hub["id"], progress, *_WEIGHT_FILES), config)
+
+
+def find_text_model(name: str, progress: Progress) -> EncoderFiles:
+    """Return the files of a model with both towers. This needs neither timm nor PyTorch."""
+    if files := local_files(name) or _hub_files(name, progress, TOKENIZERS):
+        return files
+    raise TsslError(
+        f"unknown text model {name!r}; give the Hugging Face id or the folder of a SigLIP or CLIP model, "
+        "or timm's name for one of Google's or OpenAI's"
+    )
+
+
 def find_files(name: str, progress: Progress) -> EncoderFiles:
     import timm
 
-    if local := local_files(name):
-        return local
-    hub = _HUB_ID.fullmatch(name)
-    # A mistyped path is not sent to the hub.
-    if hub and (hub[1] or not (os.path.isdir(hub["owner"]) or name.endswith(_CHECKPOINT_SUFFIXES))):
-        config = _from_hub(hub["id"], CONFIG, progress)
-        if "model_type" in read_json(config):
-            _from_hub(hub["id"], "preprocessor_config.json", progress)
-        return EncoderFiles(name, _from_hub(hub["id"], WEIGHTS, progress), config)
+    if files := local_files(name) or _hub_files(name, progress):
+        return files
     try:
         pretrained = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
     except RuntimeError:  # a known architecture with an unknown tag
@@ -120,4 +144,4 @@ def find_files(name: str, progress: Progress) -> EncoderFiles:
             f"unknown encoder {name!r}; give a pretrained timm name, such as {close[0]}, "
             "a Hugging Face id, or the path of a model's folder or checkpoint"
         )
-    return EncoderFiles(name, _from_hub(pretrained.hf_hub_id, WEIGHTS, progress), timm_name=True)
+    return EncoderFiles(name, _from_hub(pretrained.hf_hub_id, progress, WEIGHTS), timm_name=True)

@@ -11,7 +11,7 @@ from tssl.encoders.files import EncoderFiles, find_files, video_model  # isort: 
 import timm
 import torch
 import torch.nn.functional as F
-from timm.layers import Attention
+from timm.layers import Attention, create_act_layer
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
@@ -48,6 +48,7 @@ class FrameEncoder(nn.Module):
 
     mean: Tensor
     std: Tensor
+    sparse = False  # whether a short clip has only a few crops, which a larger batch would have to pad
 
     def __init__(self, model: Any, info: EncoderInfo) -> None:
         super().__init__()
@@ -86,7 +87,11 @@ class FrameEncoder(nn.Module):
 
     def _cls(self, x: Tensor) -> Tensor:
         # A model that was made for average pooling keeps its last norm after the pooling.
-        return self.model.fc_norm(x[:, 0]) if hasattr(self.model, "fc_norm") else x[:, 0]
+        return self.projected(self.model.fc_norm(x[:, 0]) if hasattr(self.model, "fc_norm") else x[:, 0])
+
+    def projected(self, x: Tensor) -> Tensor:
+        """Apply CLIP's projection, if the model has kept one."""
+        return self.model.head(x) if isinstance(getattr(self.model, "head", None), nn.Linear) else x
 
     def save(self, folder: Path) -> None:
         """Write the configuration and the weights in timm's format."""
@@ -99,7 +104,7 @@ class FrameEncoder(nn.Module):
 class WithPatches(nn.Module):
     """Map crops to [crop, 1 + patch, dim]: the frame's token, then the last layer's patch tokens by rows."""
 
-    sparse = True  # a short clip has only a few crops, which a larger batch would have to pad
+    sparse = True
 
     def __init__(self, encoder: FrameEncoder) -> None:
         super().__init__()
@@ -112,7 +117,8 @@ class WithPatches(nn.Module):
         token = model.forward_head(x) if self.info.pooling == "pooled" else encoder._cls(x)
         if x.ndim == 4:
             x = x.flatten(1, 2) if getattr(model, "output_fmt", "") == "NHWC" else x.flatten(2).mT
-        patches = x[:, -(math.isqrt(x.shape[1] - getattr(model, "num_prefix_tokens", 0)) ** 2) :]
+        count = math.isqrt(x.shape[1] - getattr(model, "num_prefix_tokens", 0)) ** 2
+        patches = encoder.projected(x[:, -count:])
         if (lacking := self.info.dim - patches.shape[2]) != 0:  # some CNNs change the width after pooling
             patches = F.pad(patches, (0, lacking))
         return torch.cat([token[:, None], patches], dim=1)
@@ -122,15 +128,28 @@ def from_folder(folder: Path, pretrained: bool) -> Any:
     return timm.create_model(f"local-dir:{folder}", pretrained=pretrained)
 
 
-def _create(files: EncoderFiles) -> Any:
+def _has_projection(model: Any) -> bool:
+    """Tell whether timm's classifier is CLIP's projection, which unlike a trained classifier has no bias."""
+    head, is_clip = model.get_classifier(), "_clip_" in model.pretrained_cfg.get("architecture", "")
+    return (
+        is_clip and type(model) is VisionTransformer and isinstance(head, nn.Linear) and not head.bias.any()
+    )
+
+
+def _create(files: EncoderFiles, projected: bool) -> Any:
     if files.timm_name:
         overlay = {"file": str(files.weights), "custom_load": False}
         model: Any = timm.create_model(files.name, pretrained=True, pretrained_cfg_overlay=overlay)
     elif files.config and "architecture" in read_json(files.config):
         model = from_folder(files.config.parent, pretrained=True)
     else:
-        return foreign_model(files.weights, files.part, read_json(files.config) if files.config else None)
-    model.reset_classifier(0)  # only now: asked to drop it while loading, timm loads non-strictly
+        model = foreign_model(files.weights, files.part, read_json(files.config) if files.config else None)
+    if not (projected and _has_projection(model)):
+        model.reset_classifier(0)  # only now: asked to drop it while loading, timm loads non-strictly
+    elif files.config is None or "architecture" in read_json(files.config):
+        # timm gives OpenAI's weights another activation than they were trained with.
+        for block in model.blocks if model.pretrained_cfg.get("tag") == "openai" else ():
+            block.mlp.act = create_act_layer("quick_gelu")
     return model
 
 
@@ -159,6 +178,7 @@ def describe(files: EncoderFiles, model: Any, image_size: int | None) -> FrameEn
     pooling = "cls" if getattr(model, "cls_token", None) is not None else "pooled"
     example = torch.zeros(1, 3, size, size)
     dim = (model.forward_features(example) if pooling == "cls" else model(example)).shape[-1]
+    dim = model.head.out_features if _has_projection(model) else dim
     info = EncoderInfo(
         name=files.name,
         weights=files.digest(),
@@ -174,10 +194,13 @@ def describe(files: EncoderFiles, model: Any, image_size: int | None) -> FrameEn
     return FrameEncoder(model, info).eval()
 
 
-def load_encoder(name: str, image_size: int | None = None, progress: Progress = SILENT) -> FrameEncoder:
+def load_encoder(
+    name: str, image_size: int | None = None, progress: Progress = SILENT, projected: bool = False
+) -> FrameEncoder:
     """Load a frozen encoder from a timm name, a Hugging Face id, a model's folder, or a checkpoint.
 
-    An `image_size` of 0 keeps the size that the weights were made for, even for DINOv2.
+    An `image_size` of 0 keeps the size that the weights were made for, even for DINOv2. If `projected`,
+    CLIP gives its image vector, which can be compared with text, and not its CLS token.
     """
     files = find_files(name, progress)
     with loading(name):
@@ -185,4 +208,4 @@ def load_encoder(name: str, image_size: int | None = None, progress: Progress = 
             raise TsslError(
                 f"{name} is a video model, and this needs an image encoder; give its image stream"
             )
-        return describe(files, _create(files), image_size)
+        return describe(files, _create(files, projected), image_size)

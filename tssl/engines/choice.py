@@ -19,8 +19,9 @@ from tssl.engines.base import ConversionError, Engine, TorchEngine
 if TYPE_CHECKING:
     from tssl.encoders.image import FrameEncoder, WithPatches
 
-# The least cosine and centred cosine. Means over frames and patches bear more error than single tokens.
-_FAITHFUL_TOKENS, _FAITHFUL_MEANS = (0.995, 0.97), (0.99, 0.95)
+# The least cosine and centred cosine. Means over frames and patches bear more error than single tokens, and
+# a ranking by words bears the most.
+_FAITHFUL = {"tokens": (0.995, 0.97), "means": (0.99, 0.95), "words": (0.98, 0.94)}
 
 # Below these numbers of crops, converting and calibrating cost more than they save over fp32.
 MIN_CROPS_TO_CONVERT = 200
@@ -35,8 +36,8 @@ class Trial:
     cosine: float
     centred_cosine: float
 
-    def faithful(self, of_means: bool) -> bool:
-        least = _FAITHFUL_MEANS if of_means else _FAITHFUL_TOKENS
+    def faithful(self, use: str) -> bool:
+        least = _FAITHFUL[use]
         return self.cosine >= least[0] and self.centred_cosine >= least[1]
 
     def __str__(self) -> str:
@@ -153,6 +154,7 @@ def choose_engine(
     calibration: Callable[[], Tensor],
     held_out: Callable[[], list[Tensor]],
     progress: Progress,
+    for_words: bool = False,
 ) -> tuple[Engine, list[Trial]]:
     """Return the engine for a new cache of about `crops` crops, and the trials behind the choice.
 
@@ -181,8 +183,10 @@ def choose_engine(
                 progress.note(f"{error}, so extraction will be slower.")
                 return float_engine(encoder, size, "fp32", device, crops), trials
             tokens = engine.embed_all(torch.cat(clips))
-            trials.append(Trial(name, *fidelity(tokens, expected.result(), list(map(len, clips)))))
-            faithful = trials[-1].faithful(of_means=tokens.ndim == 3)
+            use = "words" if for_words else "means" if tokens.ndim == 3 else "tokens"
+            lengths = [len(tokens)] if for_words else list(map(len, clips))
+            trials.append(Trial(name, *fidelity(tokens, expected.result(), lengths)))
+            faithful = trials[-1].faithful(use)
             progress.note(f"{trials[-1]}{'' if faithful else ' (not faithful)'}.")
             if faithful or precision != "auto":
                 return engine, trials

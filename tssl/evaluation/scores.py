@@ -4,16 +4,19 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from tssl._core.artefact import PathLike
+from tssl._core.errors import TsslError
 from tssl._core.hardware import pick_device
 from tssl._core.progress import Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.protocol import Protocol, make_protocol
-from tssl.datasets.table import has_intervals, shared_groups
+from tssl.datasets.table import by_video, has_intervals, shared_groups
 from tssl.evaluation.outcome import Outcome
 from tssl.features.fusion import feature_mixes
 from tssl.features.readout import cache_components
 from tssl.features.spans import Components
-from tssl.labelling.validation import Recordings, TimelineOutcome, labelled_rows
+from tssl.labelling.names import Names
+from tssl.labelling.validation import HeldOut, Recordings, TimelineOutcome, labelled_rows
+from tssl.metrics.classification import mean_average_precision, precision_at, top_hits
 from tssl.metrics.names import leak_sentences
 from tssl.temporal.head import Head
 from tssl.temporal.objective import pretext_scores
@@ -44,6 +47,25 @@ def count_leaks(
     for sentence in leak_sentences(leaks):
         progress.note(sentence)
     return leaks | {"groups_in_train_and_test": len(shared_groups(protocol.rows, progress))}
+
+
+def score_names(
+    cache: FeatureCache, protocol: Protocol, head: Head | None, components: Components, progress: Progress
+) -> dict[str, float]:
+    """Score the labels that the queries get from the classes' names alone, and a search by each name."""
+    if has_intervals(protocol.rows):
+        names = Names.for_cache(cache, sorted({row.label for row in protocol.rows}), progress)
+        truth = by_video(protocol.rows[row] for row in protocol.query_indices)
+        timelines = names.cached_timelines(cache, list(truth), progress)
+        held_out = [HeldOut.of(truth[found[0]], names.labels, *found[1:]) for found in timelines]
+        return TimelineOutcome(names.labels, held_out).scores()
+    (labels, matrix, _), rows = protocol.labels, protocol.query_indices
+    own, right = {name: each[rows] for name, each in components.items()}, matrix[rows]
+    logits = Names.for_cache(cache, labels, progress).of_components(cache, protocol.queries, head, own)
+    return {f"top{k}": 100 * float(top_hits(logits, right, k).mean()) for k in (1, 5)} | {
+        "map": mean_average_precision(logits, right),
+        "p10": precision_at(logits, right, 10),
+    }
 
 
 def score_features(
@@ -86,6 +108,11 @@ def score_features(
         result["confusion"] = {name: outcome.confusion() for name, outcome in outcomes.items()}
     if head is not None:
         result["pretext"] = held_out_pretext(head, cache, protocol.queries)
+    if cache.spec.text:
+        try:
+            result["names"] = score_names(cache, protocol, head, components, progress)
+        except TsslError as error:  # the other scores need neither the text model nor names that it can read
+            progress.note(f"Labels from names are not scored: {error}.")
     result["computed_from"] = {
         "tokens": cache.fingerprint(protocol.video_ids),
         "head": head and head.manifest["weights"],

@@ -117,19 +117,30 @@ class _Sampler:
         return torch.cat(self._clips(self._sets[1], wanted))
 
 
-def _load(name: str, image_size: int | None, patches: bool, progress: Progress) -> FrameEncoder | WithPatches:
+def _load(
+    settings: ExtractSettings, progress: Progress, dim: int | None = None
+) -> FrameEncoder | WithPatches:
+    """Load an encoder. A stored cache's `dim` shows whether it has CLIP's image vectors or its CLS tokens."""
     from tssl.encoders.image import WithPatches  # an int8 cache never needs timm's slow import
     from tssl.encoders.video.loading import load_model
 
-    encoder = load_model(name, image_size, progress)
-    return WithPatches(encoder) if patches else encoder
+    encoder = load_model(settings.encoder, settings.image_size, progress, projected=True)
+    if dim not in (None, encoder.info.dim):
+        encoder = load_model(settings.encoder, settings.image_size, progress)
+    encoder.sparse = settings.adaptive
+    return WithPatches(encoder) if settings.moving else encoder
 
 
 def new_engine(
-    settings: ExtractSettings, sources: Sequence[Source], crops: int, device: torch.device, progress: Progress
+    settings: ExtractSettings,
+    sources: Sequence[Source],
+    crops: int,
+    device: torch.device,
+    progress: Progress,
+    for_words: bool = False,
 ) -> tuple[CacheSpec, Engine, list[Trial]]:
     """Settle everything that `settings` leaves open, for a new cache of about `crops` crops."""
-    encoder = _load(settings.encoder, settings.image_size, settings.moving, progress)
+    encoder = _load(settings, progress)
     info, size = encoder.info, encoder.info.image_size
     # Sparse frames would take long to decode, and a short clip would have too few.
     sampler = _Sampler(
@@ -137,7 +148,15 @@ def new_engine(
     )
     device = torch.device("cpu") if settings.precision == "int8" else device
     engine, trials = choose_engine(
-        encoder, size, settings.precision, device, crops, sampler.calibration, sampler.held_out, progress
+        encoder,
+        size,
+        settings.precision,
+        device,
+        crops,
+        sampler.calibration,
+        sampler.held_out,
+        progress,
+        for_words,
     )
     settled: dict[str, Any] = {"encoder": info.name, "image_size": size, "precision": engine.precision}
     settings = replace(settings, **settled)
@@ -164,7 +183,8 @@ def stored_engine(
         from tssl.engines.openvino import OpenVinoEngine, from_bytes
 
         return OpenVinoEngine(from_bytes(*arrays.read_model(folder)), "int8")
-    encoder = _load(spec.encoder.name, spec.encoder.image_size, spec.settings.moving, progress)
+    settings = replace(spec.settings, encoder=spec.encoder.name, image_size=spec.encoder.image_size)
+    encoder = _load(settings, progress, spec.encoder.dim)
     if encoder.info.weights != spec.encoder.weights:
         raise TsslError(
             f"the weights of {spec.encoder.name} have changed since {folder.parent} was made; "
@@ -175,19 +195,20 @@ def stored_engine(
 
 
 def embed_frames(
-    spec: CacheSpec, engine: Engine, job: Job, first: int, frames: list[KeptFrame]
+    spec: CacheSpec, engine: Engine, job: Job, first: int, frames: list[KeptFrame], encoded: str
 ) -> tuple[dict[str, np.ndarray], int]:
     """Embed consecutive kept frames from frame `first` on. Return their rows by stream, and the crops spent.
 
-    The tokens of a frame without pixels are left at 0, for the caller to copy from the frame before.
+    The tokens are returned as the stream `encoded`. Those of a frame without pixels are left at 0, for the
+    caller to copy from the frame before.
     """
     settings, video, count = spec.settings, job.source.id, len(frames)
-    streams = {name: stream for name, stream in spec.streams.items() if name in (MOVING, TOKENS)}
-    rows = {name: np.zeros((count, *stream.shape), np.float32) for name, stream in streams.items()}
-    tokens, crops = rows[TOKENS], 0
+    rows = {MOVING: np.zeros((count, *spec.streams[MOVING].shape), np.float32)} if settings.moving else {}
+    rows[encoded] = tokens = np.zeros((count, *spec.streams[TOKENS].shape), np.float32)
+    crops = 0
     fresh = np.flatnonzero([frame.pixels is not None for frame in frames])
     if job.donor:
-        tokens[:, 0] = job.donor.rows(video, slice(first, first + count))[:, 0]
+        tokens[:, 0] = job.donor.reader(encoded).rows(video, slice(first, first + count))[:, 0]
         if MOVING in rows:
             rows[MOVING][:] = job.donor.reader(MOVING).rows(video, slice(first, first + count))
     if len(fresh):

@@ -11,7 +11,7 @@ from tssl._core.errors import TsslError, VideoError
 from tssl._core.hardware import core_count
 from tssl._core.progress import Progress
 from tssl.cache.spec import CacheSpec, ExtractSettings
-from tssl.cache.streams import FLOW
+from tssl.cache.streams import FLOW, TEXT
 from tssl.engines.base import Engine
 from tssl.extraction.frames import frames_of
 from tssl.extraction.jobs import Estimate, Job
@@ -59,11 +59,13 @@ def announce(
 ) -> None:
     """Tell the user what these jobs cost, and refuse them if they clearly do not fit on the disk."""
     size = crops = 0
+    streams, for_text = spec.streams, any(TEXT in job.starts for job in jobs)
+    spec = spec.for_text if for_text else spec
     for job in jobs:
         frames, ticks = found.frames[job.source.id], round(FLOW_FPS * found.seconds[job.source.id])
         crops += crops_of(spec.settings, max(0, frames - job.first_frame))
         for name, start in job.starts.items():
-            size += spec.streams[name].row_bytes * max(0, (ticks if name == FLOW else frames) - start.first)
+            size += streams[name].row_bytes * max(0, (ticks if name == FLOW else frames) - start.first)
     seconds = sum(found.seconds[job.source.id] for job in jobs)
     free = shutil.disk_usage(
         next(folder for folder in (out, *out.absolute().parents) if folder.exists())
@@ -71,7 +73,8 @@ def announce(
     if size > 2 * free:  # headers overstate lengths, so only a clear case is refused
         raise TsslError(f"{out} would need about {size / 1e9:,.0f} GB; free space, or lower views or fps")
     what = f"with {engine}: about {crops:,} crops," if crops else "for their flow alone: about"
-    text = f"Extracting {len(jobs):,} videos {what} {size / 1e6:,.1f} MB on disk ({free / 1e9:,.1f} GB free)."
+    videos = "the text stream of " * for_text + f"{len(jobs):,} videos"
+    text = f"Extracting {videos} {what} {size / 1e6:,.1f} MB on disk ({free / 1e9:,.1f} GB free)."
     if jobs and (crops >= _LONG_CROPS or seconds >= _LONG_SECONDS):
         idle = ", or less if the footage is often idle" * spec.settings.adaptive
         text += f" That will take about {_duration(spec, engine, found, crops, seconds)}{idle}."

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tssl.cache.spec import CacheSpec, ExtractSettings
+from tssl.cache.spec import TEXT_FPS, CacheSpec, ExtractSettings
 from tssl.encoders.info import EncoderInfo
 from tssl.video.clock import sampling_ticks
 from tssl.video.frames import FLOW_FPS, thumbnail
@@ -21,7 +21,7 @@ from tssl.video.isolation import isolated
 from tssl.video.perturb import perturbed
 from tssl.video.reader import WHOLE, decode, frames_at, header, lazy_frames
 
-MIN_FRAMES = 4  # that a very short clip gets
+MIN_FRAMES = 4  # that a very short clip gets, or half as many at a rate as low as the text stream's
 _LONGEST_STILL = 10.0  # seconds, after which even an unchanged frame is encoded
 _FAINT_WAIT = 2.0  # seconds that the faintest change waits to be encoded; one twice as strong waits half
 _REACH = 0.2  # seconds before and after a frame, whose flow says which of its patches move
@@ -56,24 +56,28 @@ def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
     return render.resize_for_crop(render.batch_of(pixels), encoder.image_size, *how)[0].numpy()
 
 
+def _least_frames(settings: ExtractSettings) -> int:
+    return MIN_FRAMES if (settings.fps or 1) > TEXT_FPS else MIN_FRAMES // 2
+
+
 def kept_count(settings: ExtractSettings, frames: float, source_fps: float) -> int:
     """Estimate how many of these frames are kept."""
     kept = frames * min(1, settings.fps / source_fps) if settings.fps else frames / settings.frame_step
-    return max(1, math.ceil(max(kept, min(frames, MIN_FRAMES) * settings.adaptive)))
+    return max(1, math.ceil(max(kept, min(frames, _least_frames(settings)) * settings.adaptive)))
 
 
 def _clock(path: Path, settings: ExtractSettings, span: tuple[float, float]) -> Callable[[int, float], float]:
     """Return the function that gives a frame's tick. The first frame of each tick is kept."""
     frames, source_fps = header(path) if settings.adaptive else (0, 1)
     length, fps = min(frames / source_fps, span[1]) - span[0], settings.fps or 1
-    if not 0 < length < MIN_FRAMES / fps:
+    if not 0 < length < (least := _least_frames(settings)) / fps:
         return partial(sampling_ticks, frame_step=settings.frame_step, fps=settings.fps)
 
     def tick(number: int, seconds: float) -> float:
         """A clip that is longer than its header says goes on at the usual rate."""
         since = seconds - span[0]
         return sampling_ticks(
-            number, min(since, length) * MIN_FRAMES / length / fps + max(0, since - length), 1, fps
+            number, min(since, length) * least / length / fps + max(0, since - length), 1, fps
         )
 
     return tick

@@ -21,9 +21,9 @@ from tssl.cache.records import SETTINGS
 from tssl.cache.spec import HDF5_SUFFIXES, MAX_VIEWS, CacheSpec, ExtractSettings
 from tssl.cache.streams import TOKENS
 from tssl.cache.upkeep import mended, stream_readers
-from tssl.cache.writer import CacheWriter, create_cache
+from tssl.cache.writer import CacheWriter, add_text_stream, create_cache
 from tssl.encoders.info import EncoderInfo
-from tssl.extraction.extract import Extraction
+from tssl.extraction.filling import Extraction
 
 MAX_DIM = 16_384
 MAX_GAP_SECONDS = 15  # on average; beyond it, times are likely to be in milliseconds
@@ -178,6 +178,8 @@ def import_features(
         spec = _spec(exported, name, *first[1].shape[1:])
         if not (existing_manifest(out, "cache") and (out / SETTINGS).exists()):
             create_cache(out, spec, [])
+            if spec.text:
+                add_text_stream(out, spec)
         result = Extraction(cache := mended(out, progress), skipped=skipped)
         if found := differences(cache.info(), {"imported": True, "weights": spec.encoder.weights}):
             raise TsslError(f"{out} was made with {found}; import into a new folder")

@@ -83,6 +83,11 @@ def _start(source: Source, known: Catalogue, moved: list[Record]) -> Start | Non
     return Start(known.revisions.get(source.id, -1) + 1)
 
 
+def donor_for(like: FeatureCache | None, settings: ExtractSettings) -> FeatureCache | None:
+    """Return `like` if its rows of view 0 can be copied into a cache of these settings."""
+    return like if like is not None and like.spec.settings.perturbation == settings.perturbation else None
+
+
 def plan_jobs(
     sources: list[Source], streams: Iterable[str], cache: FeatureCache | None, like: FeatureCache | None
 ) -> tuple[list[Job], dict[str, list[Record]]]:

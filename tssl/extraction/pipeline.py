@@ -57,16 +57,22 @@ class _Stopped(Exception):
     pass
 
 
-def _fill_unchanged(chunk: Chunk, video: str, latest: dict[str, np.ndarray]) -> None:
-    tokens, before = chunk.rows[TOKENS], latest.pop(video, None)
+def _fill_unchanged(chunk: Chunk, tokens: np.ndarray, video: str, latest: dict[str, np.ndarray]) -> None:
+    before = latest.pop(video, None)
     for index in chunk.unchanged:
         tokens[index] = tokens[index - 1] if index else before
     if not chunk.ends:
         latest[video] = tokens[-1]
 
 
-def stream_rows(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Generator[tuple[Job, Event]]:
-    """Decode each video once. Videos interleave; each ends with its last chunk or with one error."""
+def stream_rows(
+    spec: CacheSpec, engine: Engine, jobs: Sequence[Job], encoded: str = TOKENS
+) -> Generator[tuple[Job, Event]]:
+    """Decode each video once. Videos interleave; each ends with its last chunk or with one error.
+
+    The engine gives the stream `encoded`: the tokens and what moves with them, or the text stream.
+    """
+    spec = spec if encoded == TOKENS else spec.for_text
     cores = core_count()
     # A CPU engine needs most cores itself, unless few frames are encoded; a GPU needs them all to decode.
     spare = cores // 4 if engine.device.type == "cpu" and not spec.settings.flow else cores
@@ -86,7 +92,7 @@ def stream_rows(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Generat
         raise _Stopped
 
     def embed(job: Job, first: int, frames: list[KeptFrame], ends: bool) -> Chunk:
-        rows, crops = embed_frames(spec, engine, job, first, frames)
+        rows, crops = embed_frames(spec, engine, job, first, frames, encoded)
         unchanged = [index for index, frame in enumerate(frames) if frame.pixels is None]
         return Chunk(rows, np.array([frame.seconds for frame in frames]), first, ends, crops, unchanged)
 
@@ -132,8 +138,8 @@ def stream_rows(spec: CacheSpec, engine: Engine, jobs: Sequence[Job]) -> Generat
             for _ in threads:
                 for job, item in iter(events.get, None):
                     event = item.result() if isinstance(item, Future) else item
-                    if isinstance(event, Chunk) and TOKENS in event.rows:
-                        _fill_unchanged(event, job.source.id, latest)
+                    if isinstance(event, Chunk) and encoded in event.rows:
+                        _fill_unchanged(event, event.rows[encoded], job.source.id, latest)
                         if not all(np.isfinite(rows).all() for rows in event.rows.values()):
                             event = VideoError(
                                 job.source.path, "its tokens are not finite; use precision fp32"

@@ -1,5 +1,6 @@
 """A query's video is embedded as the cache's videos were, but nothing is stored."""
 
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from tssl._core.errors import VideoError
 from tssl._core.hardware import pick_device
 from tssl._core.progress import Phase, Progress
 from tssl.cache.spec import CacheSpec
-from tssl.cache.streams import TOKENS, Track, Tracks
+from tssl.cache.streams import TEXT, TOKENS, Track, Tracks
 from tssl.engines.base import Engine
 from tssl.engines.choice import MIN_CROPS_TO_CONVERT
 from tssl.extraction.embedder import stored_engine
@@ -25,20 +26,23 @@ class QueryEmbedder:
     def __init__(self, spec: CacheSpec, folder: Path, device: str, progress: Progress) -> None:
         self.spec = replace(spec, settings=replace(spec.settings, views=1, decoder="pyav", perturbation=None))
         self.folder, self.device, self.progress = folder, pick_device(device), progress
-        self._engine: Engine | None = None
-        self._crops = 0
+        self._engines: dict[str, Engine] = {}  # by the stream that each gives
+        self._crops: Counter[str] = Counter()
 
-    def tracks(self, path: Path, span: tuple[float, float] = Job.span) -> Tracks:
-        """Return every stream of the video between these seconds. The tokens have view 0 alone."""
-        job = Job(Source(path.name, path), dict.fromkeys(self.spec.streams, Start()), span=span)
-        frames = estimate([job.source], self.spec.settings, span).frames[path.name]
-        before, self._crops = self._crops, self._crops + frames
-        if self._engine is None or before < MIN_CROPS_TO_CONVERT <= self._crops:
-            self._engine = stored_engine(
-                self.spec, self.folder, self._crops, self.device, self.progress, repeatable=False
+    def _encoded(self, encoded: str, path: Path, span: tuple[float, float]) -> dict[str, Track]:
+        """Return the streams of one pass: that of the tokens, or that of text."""
+        own = encoded == TOKENS
+        spec, folder = (self.spec, self.folder) if own else (self.spec.for_text, self.folder / TEXT)
+        names = spec.settings.stream_names if own else [TEXT]
+        job = Job(Source(path.name, path), dict.fromkeys(names, Start()), span=span)
+        frames, before = estimate([job.source], spec.settings, span).frames[path.name], self._crops[encoded]
+        self._crops[encoded] = crops = before + frames
+        if encoded not in self._engines or before < MIN_CROPS_TO_CONVERT <= crops:
+            self._engines[encoded] = stored_engine(
+                spec, folder, crops, self.device, self.progress, repeatable=False
             )
-        chunks: dict[str, list[Chunk]] = {name: [] for name in job.starts}
-        events = stream_rows(self.spec, self._engine, [job])
+        chunks: dict[str, list[Chunk]] = {name: [] for name in names}
+        events = stream_rows(self.spec, self._engines[encoded], [job], encoded)
         with Phase(self.progress, "Embedding the query", "frames", frames) as phase, closing(events):
             for _, event in events:
                 if isinstance(event, VideoError):
@@ -46,10 +50,15 @@ class QueryEmbedder:
                 if isinstance(event, Chunk):
                     for name in event.rows:
                         chunks[name].append(event)
-                    phase.advance(len(event.rows.get(TOKENS, ())))
+                    phase.advance(len(event.rows.get(encoded, ())))
         return {
             name: Track(
                 np.concatenate([c.rows[name] for c in found]), np.concatenate([c.seconds for c in found])
             )
             for name, found in chunks.items()
         }
+
+    def tracks(self, path: Path, span: tuple[float, float] = Job.span) -> Tracks:
+        """Return every stream of the video between these seconds. The tokens have view 0 alone."""
+        tracks = self._encoded(TOKENS, path, span)
+        return tracks | self._encoded(TEXT, path, span) if self.spec.text else tracks

@@ -46,6 +46,8 @@ class CacheVariants:
     def extract(self, name: str, key: str, options: dict[str, Any]) -> FeatureCache:
         self.progress.note(f"{name} needs other tokens.")
         out = self.out / "caches" / key
+        if text := self.base.spec.text:  # so that the variants have the same streams
+            options = options | {"text_model": text.encoder.name}
         result = extract(self.sources(), out, device=self.device, progress=self.progress, **options)
         for video, cause in result.skipped.items():
             raise TsslError(f"{video} cannot be extracted, so the variants would not be comparable: {cause}")

@@ -32,8 +32,10 @@ def embed(
         )
     if device not in head.embedders:
         spec = CacheSpec.from_json(head.manifest["spec"])
-        if spec.settings.precision == "int8":  # the quantised model stays with its cache
+        if spec.settings.precision == "int8":  # the quantised models stay with their cache
             spec = replace(spec, settings=replace(spec.settings, precision="fp32"))
+        if spec.text and spec.text.precision == "int8":
+            spec = replace(spec, text=replace(spec.text, precision="fp32"))
         head.embedders[device] = QueryEmbedder(spec, head.path / "head.json", device, progress)
     components = span_components([(head.embedders[device].tracks(Path(video)), WHOLE_VIDEO)], head)
     return fuse(components, feature_mixes(head, None)["fused"])[0]

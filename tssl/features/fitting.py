@@ -8,7 +8,7 @@ import torch
 
 from tssl._core.progress import Progress, tracked
 from tssl.cache.reader import FeatureCache
-from tssl.cache.streams import FLOW, MOVING, TOKENS, Track, Tracks
+from tssl.cache.streams import FLOW, MOVING, TEXT, TOKENS, Track, Tracks
 from tssl.features import motion
 from tssl.features.fusion import MIN_VIDEOS_TO_STANDARDISE, motion_scale, statistics_of
 from tssl.features.kmeans import kmeans
@@ -19,7 +19,7 @@ from tssl.temporal.tubes import readout_clips
 
 _WINDOWS, _WINDOW_SECONDS = 768, 2.0
 _CODEBOOK_WINDOWS, _WORDS, _WORD_WIDTH = 200, 64, 48
-_WIDTHS = {"moving": 256, "flow": 128, "order": 128, "layout": 64, "agreement": 64}
+_WIDTHS = {"moving": 256, "text": 128, "flow": 128, "order": 128, "layout": 64, "agreement": 64}
 _MIN_WINDOWS_TO_LEARN = 32  # with fewer, there is no agreement and there are no neighbours
 
 
@@ -107,7 +107,7 @@ def _fit_motion(
         memory: Components = motion.reduced(fitted, wide) | {"static": static}
         fitted["agreement axes"] = canonical_axes(*motion.sides(memory), _WIDTHS["agreement"], rng)
         memory["agreement"] = motion.agreement(fitted, memory)
-        fitted |= {f"{name} memory": rows for name, rows in memory.items()}
+        fitted |= {f"{name} memory": rows for name, rows in memory.items() if name != TEXT}
     for name in [*wide, *["agreement"] * ("agreement axes" in fitted)]:  # these are centred already
         fitted[f"{name} statistics"] = np.array([[0], [1]]) * np.ones(
             fitted[f"{name} axes"].shape[1], np.float32

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tssl.cache.reader import FeatureCache
+from tssl.cache.streams import TEXT
 from tssl.features.spans import Components, unit
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
 
+APPEARANCE = ("static", TEXT)  # the components that do not count as motion
 MIN_VIDEOS_TO_STANDARDISE = 8  # fewer give no reliable mean and standard deviation
 MAX_MOTION_SCALE = 4.0
 MOTION_FLOOR = 0.05  # movement this small counts as noise
@@ -30,9 +32,9 @@ class Mix:
         if "static" not in self.weights or self.weights.keys() <= {"static", "drift"}:
             return []
         others = sum(self.weights.values()) - self.weights["static"]
-        raised = {"static": 2 * others} | ({"layout": others / 2} if "layout" in self.weights else {})
+        raised = {"static": 2 * others, "layout": others / 2, TEXT: others}
         return [
-            *(replace(self, weights={**self.weights, n: w}) for n, w in raised.items()),
+            *(replace(self, weights={**self.weights, n: w}) for n, w in raised.items() if n in self.weights),
             Mix({"static": 1.0}),
         ]
 
@@ -41,19 +43,18 @@ def feature_mixes(head: Head | None, cache: FeatureCache | None) -> dict[str, Mi
     """Return the features that can be asked for. Without a head, the cache's streams decide what is fused."""
     mixes = {"static": Mix({"static": 1.0}), "drift": Mix({"static": 1.0, "drift": 1.0})}
     if head is not None:
-        shares, settings = head.component_shares(), head.settings
-        fused = {"static": 1.0} | {name: share * settings.temporal_weight for name, share in shares.items()}
+        shares, fused, settings = head.component_shares(), head.fused_weights(), head.settings
         return mixes | {
             "temporal": Mix(shares, False, head.fitted),
             "fused": Mix(fused, settings.adapt_weight and not settings.motion, head.fitted),
         }
-    if cache is not None and cache.spec.settings.flow:
-        moving = {"moving": 1.0} if cache.spec.settings.moving else {}
-        return mixes | {"fused": Mix({"static": 1.0, "layout": 0.5} | moving)}
-    # A video model's mean token has the motion in it, and a video of one clip has no drift.
-    return mixes | {
-        "fused": mixes["static" if cache is not None and cache.spec.encoder.frames > 1 else "drift"]
-    }
+    if cache is None:
+        return mixes | {"fused": mixes["drift"]}
+    if cache.spec.settings.flow:
+        weights = {"static": 1.0, "layout": 0.5} | ({"moving": 1.0} if cache.spec.settings.moving else {})
+    else:  # A video model's mean token has the motion in it, and a video of one clip has no drift.
+        weights = dict(mixes["static" if cache.spec.encoder.frames > 1 else "drift"].weights)
+    return mixes | {"fused": Mix(weights | ({TEXT: 1.5} if cache.spec.text else {}))}
 
 
 def motion_scale(components: Components) -> float:

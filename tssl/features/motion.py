@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tssl.cache.streams import FLOW, MOVING, Track, Tracks
+from tssl.cache.streams import FLOW, MOVING, TEXT, Track, Tracks
 from tssl.features.layout import layout
-from tssl.features.spans import Components, blocks, row_ranges, signed_root, span_means, unit
+from tssl.features.spans import Components, blocks, row_ranges, signed_root, span_means, text_vectors, unit
 from tssl.temporal.head import Head
 from tssl.temporal.tubes import TUBES_A_CLIP, facing_right, moving_tubes, readout_clips
 from tssl.video.histograms import frame_histograms
@@ -97,6 +97,8 @@ def wide_components(head: Head, tracks: Tracks, spans: np.ndarray) -> Components
     wide = _vlad(head, tracks[FLOW], spans) | {"layout": layout(tracks[FLOW], spans)}
     if "mean patch" in head.fitted:
         wide["moving"] = directions(span_means(tracks[MOVING], spans), head.fitted["mean patch"])
+    if head.manifest.get("text"):
+        wide[TEXT] = text_vectors(tracks[TEXT], spans)
     return wide
 
 
@@ -122,12 +124,13 @@ def agreement(fitted: Fitted, components: Components) -> np.ndarray:
 def finished(head: Head, static: np.ndarray, components: Components) -> Components:
     """Add the agreement to reduced components, and draw each span towards its nearest training windows."""
     fitted, settings, shares = head.fitted, head.settings, head.component_shares()
+    text = {TEXT: components[TEXT]} if TEXT in components else {}  # the steps below would harm it
     mean, std = fitted["static statistics"]
     own = components | {"static": unit((static - mean) / std)}
     if "agreement axes" in fitted:
         own["agreement"] = agreement(fitted, own)
     if "static memory" not in fitted or not settings.neighbour_weight:
-        return {name: own[name] for name in shares}
+        return text | {name: own[name] for name in shares}
     weights = {"static": 1.0} | {name: settings.temporal_weight * share for name, share in shares.items()}
     cosines = sum(w * own[name] @ fitted[f"{name} memory"].T for name, w in weights.items()) / sum(
         weights.values()
@@ -135,4 +138,4 @@ def finished(head: Head, static: np.ndarray, components: Components) -> Componen
     cosines = np.where(cosines > 0.999, 0, cosines)  # a training window is not its own neighbour
     nearest = np.argpartition(-cosines, NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
     pulls = settings.neighbour_weight / NEIGHBOURS * np.take_along_axis(cosines, nearest, 1).clip(0)
-    return {name: own[name] + np.vecmat(pulls, fitted[f"{name} memory"][nearest]) for name in shares}
+    return text | {name: own[name] + np.vecmat(pulls, fitted[f"{name} memory"][nearest]) for name in shares}

@@ -9,9 +9,9 @@ import numpy as np
 from tssl._core.artefact import PathLike
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
-from tssl.cache.streams import FLOW, MOVING, TOKENS, Tracks
+from tssl.cache.streams import FLOW, MOVING, TEXT, TOKENS, Tracks
 from tssl.features.layout import layout
-from tssl.features.spans import Components, joined, row_ranges, span_means
+from tssl.features.spans import Components, joined, row_ranges, span_means, text_vectors
 from tssl.features.windows import window_counts, window_spans
 from tssl.temporal.samplers import CLIP_FRAMES, spread_clips
 from tssl.video.clock import on_clock
@@ -98,8 +98,8 @@ def token_components(
 
 
 def _unfitted_components(tracks: Tracks, spans: np.ndarray) -> Components:
-    """Return what the flow and the moving patches give without a head."""
-    found = {}
+    """Return what the streams other than the tokens give without a head."""
+    found = {TEXT: text_vectors(tracks[TEXT], spans)} if TEXT in tracks else {}
     if FLOW in tracks:
         found["layout"] = layout(tracks[FLOW], spans)
     if MOVING in tracks:

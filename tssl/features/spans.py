@@ -48,3 +48,8 @@ def span_means(track: Track, spans: np.ndarray) -> np.ndarray:
         values = track.rows[rows].astype(np.float32)
         sums[met] += np.tensordot(mask[:, : len(values)], values, 1)
     return (sums.T / np.diff(ranges)[:, 0].astype(np.float32)).T
+
+
+def text_vectors(track: Track, spans: np.ndarray) -> np.ndarray:
+    """Return each span's mean of the text stream at unit length, so that it can be compared with words."""
+    return unit(span_means(track, spans)[:, 0])

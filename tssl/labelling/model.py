@@ -2,8 +2,9 @@
 
 import tempfile
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,10 +24,8 @@ from tssl._core.artefact import (
 from tssl._core.errors import TsslError
 from tssl._core.progress import SILENT, Progress
 from tssl._core.tensors import safetensors_bytes
-from tssl.cache import arrays
 from tssl.cache.reader import FeatureCache
-from tssl.cache.records import SETTINGS
-from tssl.cache.writer import create_cache
+from tssl.cache.writer import copy_settings
 from tssl.datasets.predictions import Predictions
 from tssl.extraction.extract import extract
 from tssl.features.fusion import Fusion
@@ -43,15 +42,16 @@ def write_model(
     out: Path, cache: FeatureCache, head: Head | None, weights: Mapping[str, np.ndarray], **fields: Any
 ) -> None:
     """Store a model. Its files go into a new subfolder, so that a kill leaves an older model whole."""
-    spec = cache.spec
+    spec = cache.spec.as_read_by(
+        [*fields.get("mix", ()), *(head.manifest.get("streams", ()) if head and "mix" in fields else ())]
+    )
     claim_folder(out, "model", weights=None)
     with new_folder(files := out / f"files-{uuid.uuid4().hex[:16]}") as folder:
         (folder / _WEIGHTS).write_bytes(safetensors_bytes(weights))
         if head is not None:
             head.copy_to(folder / "head")
-        int8_model = arrays.read_model(cache.path / SETTINGS) if spec.has_int8_model else None
-        create_cache(folder / "cache", spec, cache.trials, int8_model)
-    fits = {"encoder": spec.encoder.name, "tokens": spec.token_space(), "streams": list(spec.streams)}
+        copy_settings(cache, spec, folder / "cache")
+    fits = spec.requirements()
     fields["head"] = head and head.manifest["weights"]
     write_manifest(out, "model", **fields, **fits, files=files.name, weights=file_digest(files / _WEIGHTS))
     discard(*set(out.glob(f"files-{'[0-9a-f]' * 16}")) - {files})
@@ -91,7 +91,7 @@ class Model:
         """Return the cross-validated scores, unless there was no cross-validation."""
         return self.manifest["scores"]
 
-    def _of_cache(self, cache: FeatureCache, skipped: dict[str, str], progress: Progress) -> Predictions:
+    def _of_cache(self, cache: FeatureCache, progress: Progress) -> Predictions:
         manifest, videos = self.manifest, cache.check_filled().video_ids
         cache.spec.check_serves(manifest, self.path, "model", cache.path)
         if manifest["timeline"]:
@@ -102,24 +102,35 @@ class Model:
                 rows += interval_rows(
                     video, duration, timeline, logits / manifest["temperature"], self.labels
                 )
-            return Predictions(rows, skipped)
+            return Predictions(rows, {})
         probe = VideoProbe(
             Fusion(manifest["mix"], self.weights), self.weights["layer"], manifest["multi_label"]
         )
         logits = probe(cache_components(cache, videos, self.head, progress)) / manifest["temperature"]
         chances = expit(logits) if probe.multi_label else softmax(logits, axis=1)
         return Predictions.of_videos(
-            dict(zip(videos, chances, strict=True)), self.labels, probe.multi_label, skipped
+            dict(zip(videos, chances, strict=True)), self.labels, probe.multi_label, {}
         )
 
     def predict(self, videos: PathLike | FeatureCache, progress: Progress = SILENT) -> Predictions:
         """Label a cache, or videos. Those are extracted as the model's cache was, into a temporary one."""
-        if isinstance(videos, FeatureCache) or is_kind(videos, "cache"):
-            return self._of_cache(FeatureCache.open(videos), {}, progress)
         like = self.path / Path(self.manifest["files"]).name / "cache"
-        with tempfile.TemporaryDirectory(prefix="tssl-") as folder:
-            made = extract(videos, folder, like=like, views=1, device=self.device, progress=progress)
-            if not len(made.cache):
-                video, cause = next(iter(made.skipped.items()))
-                raise TsslError(f"no video of {videos} can be read. The first is {video}: {cause}")
-            return self._of_cache(made.cache, made.skipped, progress)
+        return on_cache(videos, partial(self._of_cache, progress=progress), self.device, progress, like=like)
+
+
+def on_cache(
+    videos: PathLike | FeatureCache,
+    label: Callable[[FeatureCache], Predictions],
+    device: str,
+    progress: Progress,
+    **settings: Any,
+) -> Predictions:
+    """Label a cache, or videos, which are first extracted with these settings into a temporary one."""
+    if isinstance(videos, FeatureCache) or is_kind(videos, "cache"):
+        return label(FeatureCache.open(videos))
+    with tempfile.TemporaryDirectory(prefix="tssl-") as folder:
+        made = extract(videos, folder, views=1, device=device, progress=progress, **settings)
+        if made.skipped and not made.extracted:
+            video, cause = next(iter(made.skipped.items()))
+            raise TsslError(f"no video of {videos} can be read. The first is {video}: {cause}")
+        return replace(label(made.cache), skipped=made.skipped)

@@ -125,6 +125,18 @@ class HeldOut(NamedTuple):
     predicted_frames: np.ndarray
     logits: np.ndarray  # of every `_LOGIT_FRAMES`-th frame
 
+    @classmethod
+    def of(
+        cls, truth: list[Row], classes: list[str], duration: float, timeline: np.ndarray, logits: np.ndarray
+    ) -> Self:
+        times = (np.arange(len(timeline) * STEP_SECONDS * SCORED_FPS - 0.5) + 0.5) / SCORED_FPS
+        frames = labels_at(truth, classes, times)
+        steps = (times[frames != UNLABELLED] / STEP_SECONDS).astype(int)
+        predicted = interval_rows(truth[0].video, duration, timeline, logits, classes)
+        return cls(
+            truth, predicted, frames[frames != UNLABELLED], timeline[steps], logits[steps[::_LOGIT_FRAMES]]
+        )
+
 
 @dataclass(frozen=True)
 class TimelineOutcome:
@@ -148,15 +160,9 @@ class TimelineOutcome:
     def of_models(cls, recordings: Recordings, protocol: Protocol, models: list[TimelineModel]) -> Self:
         classes, videos = recordings.classes, []
         for model, (_, is_query) in zip(models, protocol.folds, strict=True):
-            queries = by_video(compress(protocol.rows, is_query))
-            for video, truth in queries.items():
-                timeline, logits = model(recordings.steps[video])
-                times = (np.arange(len(timeline) * STEP_SECONDS * SCORED_FPS - 0.5) + 0.5) / SCORED_FPS
-                frames = labels_at(truth, classes, times)
-                steps = (times[frames != UNLABELLED] / STEP_SECONDS).astype(int)
-                predicted = interval_rows(video, recordings.durations[video], timeline, logits, classes)
-                found = frames[frames != UNLABELLED], timeline[steps], logits[steps[::_LOGIT_FRAMES]]
-                videos.append(HeldOut(truth, predicted, *found))
+            for video, truth in by_video(compress(protocol.rows, is_query)).items():
+                found = model(recordings.steps[video])
+                videos.append(HeldOut.of(truth, classes, recordings.durations[video], *found))
         return cls(classes, videos)
 
     @cached_property

@@ -64,6 +64,12 @@ def mean_average_precision(scores: np.ndarray, truth: np.ndarray) -> float:
     return mean_of_known(AveragePrecision(scores, truth)())
 
 
+def precision_at(scores: np.ndarray, truth: np.ndarray, k: int) -> float:
+    """Return the percentage of positives among a class's top k rows, as a mean over the classes with any."""
+    best = np.argsort(-scores, axis=0, kind="stable")[:k]
+    return 100 * float(np.take_along_axis(truth, best, axis=0)[:, truth.any(0)].mean())
+
+
 def fitted_temperature(logits: np.ndarray, truth: np.ndarray, multi_label: bool, examples: int) -> float:
     """Return the divisor of held-out logits that makes their probabilities fit best (Guo et al., 2017).
 

@@ -1,16 +1,23 @@
-"""`tssl classify` labels videos with a model from `fit` or `finetune`, and writes the labels out."""
+"""`tssl classify` labels videos by names, or with a model from `fit` or `finetune`, and writes them out."""
 
 from collections import Counter
+from collections.abc import Sequence
+from functools import partial
 from html import escape
 from pathlib import Path
+from typing import Any
 
 from tssl._core.artefact import PathLike, check_replaceable, is_kind, read_manifest, write_file
 from tssl._core.errors import SettingError, check_choice
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.reader import FeatureCache
+from tssl.cache.spec import TokenOptions
 from tssl.datasets.predictions import Predictions
 from tssl.datasets.table import Row, by_video, table_bytes
-from tssl.labelling.model import Model
+from tssl.features.readout import load_head
+from tssl.labelling.model import Model, on_cache
+from tssl.labelling.names import checked_labels, label_cache
+from tssl.temporal.head import Head
 from tssl.video.sources import Source
 
 
@@ -51,25 +58,59 @@ def _finetuned(
     )
 
 
+def _settings_for(head: Head | None, text_model: PathLike | None) -> dict[str, Any]:
+    """Return the settings under which videos get the text stream, and the streams that a head reads."""
+    manifest = head.manifest if head else {}
+    stored = manifest.get("spec", {}).get("settings", {})
+    kept = (*TokenOptions.__annotations__, "flow", "moving", "adaptive")
+    text = {"text": True, "text_model": text_model or (manifest.get("text") or {}).get("name")}
+    return {name: stored[name] for name in kept if name in stored} | text
+
+
+def _check_choice_of_model(model: PathLike | None, for_names: bool, pictures: bool) -> None:
+    if model is None:
+        return
+    if for_names:
+        raise SettingError(
+            "labels, head, timeline and text-model are for names alone; leave them or model out"
+        )
+    if pictures and (is_kind(model, "classifier") or not read_manifest(Path(model), "model").get("timeline")):
+        raise SettingError(f"vtt and ribbons are for timelines, and {Path(model)} labels whole videos")
+
+
 def classify(
     videos: PathLike | FeatureCache,
-    model: PathLike | Model,
+    model: PathLike | Model | None = None,
     out: PathLike | None = None,
     *,
+    labels: str | Sequence[str] | None = None,
+    head: PathLike | Head | None = None,
+    timeline: bool = False,
+    text_model: PathLike | None = None,
     vtt: PathLike | None = None,
     ribbons: PathLike | None = None,
     overwrite: bool = False,
     device: str = "auto",
     progress: Progress = SILENT,
 ) -> Predictions:
-    """Label a cache or videos. `out` is a CSV, `vtt` a folder for subtitles, and `ribbons` a PNG to write."""
-    finetuned = is_kind(model, "classifier")
-    if (vtt or ribbons) and (finetuned or not read_manifest(Path(model), "model").get("timeline")):
-        raise SettingError(f"vtt and ribbons are for timelines, and {Path(model)} labels whole videos")
+    """Label a cache or videos. `out` is a CSV, `vtt` a folder for subtitles, and `ribbons` a PNG to write.
+
+    Give a `model`, or else `labels`, whose names are compared with the text stream. Those label whole videos,
+    which a `head` improves, or with `timeline` each moment. Videos get that stream from `text_model`.
+    """
+    if model is None and labels is None:
+        raise SettingError("give a model from `tssl fit` with --model, or names with --labels 'a,b,c'")
+    for_names = labels is not None or bool(head or timeline or text_model)
+    _check_choice_of_model(model, for_names, bool(vtt or ribbons))
     check_choice("the suffix of ribbons", Path(ribbons or "a.png").suffix.lower(), (".png",))
     for path in filter(None, (out, ribbons)):  # a table may hold corrections, and is refused before the work
         check_replaceable(Path(path), overwrite)
-    if finetuned:
+    if model is None:
+        names, loaded = checked_labels(labels or ()), load_head(head, device)
+        timeline = timeline or bool(vtt or ribbons)
+        label = partial(label_cache, labels=names, head=loaded, timeline=timeline, progress=progress)
+        found = on_cache(videos, label, device, progress, **_settings_for(loaded, text_model))
+    elif is_kind(model, "classifier"):
         found = _finetuned(videos, model, device, progress)
     else:
         found = (model if isinstance(model, Model) else Model.load(model, device=device)).predict(

@@ -14,7 +14,7 @@ from tssl.evaluation.scores import Evaluation
 from tssl.features.fusion import feature_mixes, fuse
 from tssl.features.readout import cache_components
 from tssl.labelling.validation import TimelineOutcome
-from tssl.metrics.names import heading, leak_sentences, pretext_text, score_keys
+from tssl.metrics.names import heading, leak_sentences, names_sentence, pretext_text, score_keys
 from tssl.report import figures
 from tssl.report.html import check_target, figure, image, strips, table, write_page
 from tssl.search.store import VectorStore
@@ -35,6 +35,8 @@ def _scores(scores: dict[str, Any]) -> Iterator[str]:
     yield table(["", *features], rows)
     if (pretext := scores.get("pretext", {})).get("videos"):
         yield f"<p>On {pretext['videos']:,} unseen query videos: {escape(pretext_text(pretext))}.</p>"
+    if "names" in scores:
+        yield f"<p>{escape(names_sentence(scores['names']))}</p>"
     yield from (f"<p><b>{sentence}</b></p>" for sentence in leak_sentences(scores))
     if "confusion" in scores:
         unit = "seconds" if "accuracy" in scores["features"]["fused"] else "videos"

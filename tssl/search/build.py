@@ -29,24 +29,37 @@ from tssl._core.settings import given
 from tssl.cache import arrays
 from tssl.cache.reader import FeatureCache
 from tssl.cache.records import SETTINGS
+from tssl.cache.streams import TEXT
 from tssl.encoders.files import local_files
+from tssl.encoders.info import EncoderInfo
 from tssl.features.readout import load_head
 from tssl.features.windows import MOMENT_SECONDS
 from tssl.search.builder import SubIndexBuilder
 from tssl.search.index import ENCODER, HEAD, LONG_SECONDS, SOURCES, VideoIndex
 from tssl.search.subindex import SubIndex
+from tssl.search.words import TextBuilder
 
 if TYPE_CHECKING:
     from tssl.temporal.head import Head
 
 DEFAULTS = {"window": MOMENT_SECONDS, "recall": 0.95, "exact": False}
-_OWN_FOLDER = re.compile(r"(videos|moments|occurrences|model)-[0-9a-f]{16}")
+_OWN_FOLDER = re.compile(r"((text-)?(videos|moments)|occurrences|model)-[0-9a-f]{16}")
+
+
+def _copy_local(encoder: EncoderInfo, folder: Path, progress: Progress) -> None:
+    """Copy a model that the hub does not have."""
+    if Path(encoder.name).is_absolute():
+        if (files := local_files(encoder.name)) and files.digest() == encoder.weights:
+            files.copy_to(folder / ENCODER)
+        else:
+            progress.note(f"The model {encoder.name} is gone or has changed, so only ids can be queried.")
 
 
 def _write_model(out: Path, cache: FeatureCache, head: Head | None, rebuild: bool, progress: Progress) -> str:
-    """Store what a file query needs: the head, and the encoder unless the hub has it. Return the folder."""
+    """Store what a query needs: the head, and the models unless the hub has them. Return the folder."""
     spec = cache.spec
-    name = f"model-{fingerprint([cache.fingerprint([]), cache.trials, head and head.key])}"
+    text = [spec.text.encoder.weights] if spec.text else []
+    name = f"model-{fingerprint([cache.fingerprint([]), cache.trials, head and head.key, *text])}"
     if (out / name).exists() and not rebuild:
         return name
     with new_folder(out / name) as folder:
@@ -54,13 +67,13 @@ def _write_model(out: Path, cache: FeatureCache, head: Head | None, rebuild: boo
             head.copy_to(folder / HEAD)
         if spec.has_int8_model:
             arrays.write_model(folder, arrays.read_model(cache.path / SETTINGS))
-        elif Path(spec.encoder.name).is_absolute() and not spec.imported:
-            if (files := local_files(spec.encoder.name)) and files.digest() == spec.encoder.weights:
-                files.copy_to(folder / ENCODER)
-            else:
-                progress.note(
-                    f"The encoder {spec.encoder.name} is gone or has changed, so only ids can be queried."
-                )
+        elif not spec.imported:
+            _copy_local(spec.encoder, folder, progress)
+        if spec.text:
+            (folder / TEXT).mkdir()
+            _copy_local(spec.text.encoder, folder / TEXT, progress)
+            if spec.for_text.has_int8_model:
+                arrays.write_model(folder / TEXT, arrays.read_model(cache.path / SETTINGS / TEXT))
         shutil.rmtree(out / name, ignore_errors=True)
     return name
 
@@ -125,6 +138,8 @@ def build_index(
         kind: update(kind, SubIndexBuilder(cache, head, size, options["exact"], progress))
         for kind, size in windows.items()
     }
+    for kind, size in windows.items() if cache.spec.text else ():
+        folders[f"text-{kind}"] = update(f"text-{kind}", TextBuilder(cache, None, size, True, progress))
     if options["window"] and cache.spec.settings.flow and cache.durations.max() >= LONG_SECONDS:
         from tssl.search.occurrences import OccurrenceBuilder
 
@@ -134,5 +149,6 @@ def build_index(
     sources = {video: revision.source.path for video, revision in cache.catalogue.videos.items()}
     write_json(out / SOURCES, sources, indent=None)
     model = _write_model(out, cache, head, rebuild, progress)
-    commit(options=options, layers=folders, building={}, model=model, **asdict(cache.spec))
+    origin = str(cache.path.absolute())  # only for messages
+    commit(options=options, layers=folders, building={}, model=model, cache=origin, **asdict(cache.spec))
     return VideoIndex(out, head, device, progress)

@@ -46,7 +46,9 @@ class SubIndexBuilder:
             )
         self.exact = self.exact or self.rows <= store.MAX_EXACT
         settings = self.cache.fingerprint([])
-        self.key = fingerprint([settings, self.head and self.head.key, self.window_seconds, self.exact])
+        # A head says which streams it reads. Without one, the feature changes when the cache gains text.
+        readout = self.head.key if self.head else (text := self.cache.spec.text) and text.encoder.weights
+        self.key = fingerprint([settings, readout, self.window_seconds, self.exact])
 
     def serves(self, subindex: SubIndex) -> bool:
         """Return whether a subindex can be updated. It is refitted once its rows have doubled or halved."""

@@ -5,24 +5,28 @@ from __future__ import annotations  # signatures name `Head`, which is too slow 
 import difflib
 import math
 import os
+import shlex
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from tssl._core.artefact import PathLike, read_json, read_manifest
 from tssl._core.errors import SettingError, TsslError, check_range
 from tssl._core.progress import SILENT, Progress
-from tssl.cache.spec import CacheSpec
-from tssl.cache.streams import FLOW, TOKENS, covered_seconds
+from tssl.cache.spec import CacheSpec, TextSpec
+from tssl.cache.streams import FLOW, TEXT, TOKENS, covered_seconds
+from tssl.encoders.info import EncoderInfo
 from tssl.features.readout import load_head, span_components
 from tssl.features.windows import HOPS, window_counts, window_spans
-from tssl.search.moments import Hit, QueryVectors, find_moments, query_windows
-from tssl.search.subindex import SubIndex
+from tssl.features.words import Matcher
+from tssl.search.moments import QueryVectors, find_moments, query_windows
+from tssl.search.subindex import Hit, SubIndex
+from tssl.search.words import WordSearch
 from tssl.video.sources import is_image
 
 if TYPE_CHECKING:
@@ -44,6 +48,10 @@ class Query:
     def __post_init__(self) -> None:
         if not 0 <= self.span[0] < self.span[1]:
             raise SettingError(f"a time range needs 0 <= start < end; got {self.start} to {self.end}")
+
+    @classmethod
+    def of(cls, query: PathLike | Query) -> Query:
+        return query if isinstance(query, Query) else cls(query)
 
     @property
     def span(self) -> tuple[float, float]:
@@ -91,6 +99,11 @@ class VideoIndex:
     def occurrences(self) -> SubIndex | None:
         return self._subindex("occurrences") if "occurrences" in self._manifest["layers"] else None
 
+    def read_all(self) -> None:
+        """Read every subindex now, and not at its first query."""
+        for kind in self._manifest["layers"]:
+            getattr(self, kind.replace("-", "_"))
+
     def _recurs(self, video: str, query: Query) -> bool:
         """Return whether a query is a small part of a long recording, and so asks where else that happens."""
         duration = self.duration(video)
@@ -136,21 +149,60 @@ class VideoIndex:
         return self._fused(self._of_file(Query(video), self.videos).vectors[0])
 
     @cached_property
-    def _embedder(self) -> QueryEmbedder:
-        from tssl.extraction.query import QueryEmbedder
+    def _spec(self) -> CacheSpec:
+        """Return the cache's settings, with this index's own copies of the models that it has."""
 
-        spec = CacheSpec.from_json(self._manifest)
-        name = spec.encoder.name
+        def own(encoder: EncoderInfo, copy: Path) -> EncoderInfo:
+            file = copy if (copy / "config.json").exists() else copy / os.path.basename(encoder.name)
+            return replace(encoder, name=str(file)) if copy.exists() else encoder
+
         if not self._model.exists():
             raise TsslError(
                 f"{self.path} has been built again meanwhile; open it, or start the server, again"
             )
-        if (copy := self._model / ENCODER).exists():
-            name = str(copy if (copy / "config.json").exists() else copy / os.path.basename(name))
-        spec = replace(spec, encoder=replace(spec.encoder, name=name))
+        spec = CacheSpec.from_json(self._manifest)
+        text = spec.text and replace(spec.text, encoder=own(spec.text.encoder, self._model / TEXT / ENCODER))
+        return replace(spec, encoder=own(spec.encoder, self._model / ENCODER), text=text)
+
+    @cached_property
+    def _embedder(self) -> QueryEmbedder:
+        from tssl.extraction.query import QueryEmbedder
+
+        spec = self._spec.as_read_by(self.videos.weights)
         if self._head is None and (self._model / HEAD).exists():
             self._head = load_head(self._model / HEAD, self._device)
         return QueryEmbedder(spec, self._model, self._device, self._progress)
+
+    @property
+    def has_text(self) -> bool:
+        """Return whether this index can be searched by words."""
+        return "text-videos" in self._manifest["layers"]
+
+    def _check_text(self) -> None:
+        if not self.has_text:
+            cache, index = (
+                shlex.quote(str(path)) for path in (self._manifest.get("cache", "CACHE"), self.path)
+            )
+            raise TsslError(
+                f"{self.path} has no text stream, so words cannot search it; run `tssl extract VIDEOS "
+                f"--out {cache} --text`, then `tssl index {cache} --out {index}`"
+            )
+
+    @cached_property
+    def text_videos(self) -> SubIndex:
+        self._check_text()
+        return self._subindex("text-videos")
+
+    @cached_property
+    def text_moments(self) -> SubIndex:
+        self._check_text()
+        return self._subindex("text-moments") if self.window else self.moments  # which refuses
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        """Load the text tower, which only a query by words needs."""
+        self._check_text()
+        return Matcher(cast(TextSpec, self._spec.text), self._progress)
 
     def _of_file(self, query: Query, subindex: SubIndex) -> QueryVectors:
         window = subindex.window
@@ -178,6 +230,52 @@ class VideoIndex:
         vectors = subindex.store.vectors(np.minimum(first + offsets, last))
         return QueryVectors(vectors, offsets, end - start, (video, start, end))
 
+    def _is_id(self, query: Query) -> bool:
+        return os.fspath(query.source) in self or not os.path.exists(query.source)
+
+    def _suggests_moments(self, query: Query) -> bool:
+        return query.ranged or (bool(self.window) and not self._is_id(query) and is_image(Path(query.source)))
+
+    def _vectors(self, query: Query, subindex: SubIndex) -> QueryVectors:
+        if self._is_id(query):
+            return self._of_id(os.fspath(query.source), query, subindex)
+        return self._of_file(query, subindex)
+
+    def _check_options(self, k: int | None, within: str | None, motion: float | None) -> None:
+        check_range("k", 1 if k is None else k, 1)
+        check_range("motion", motion or 0, 0, 1)
+        if within is not None:
+            self._position(within)
+
+    def retrieve_text(
+        self,
+        text: str,
+        k: int | None = 10,
+        *,
+        like: Sequence[PathLike | Query] = (),
+        unlike: Sequence[PathLike | Query] = (),
+        within: str | None = None,
+        moments: bool | None = None,
+        motion: float | None = None,
+    ) -> list[Hit]:
+        """Return the videos or moments that show what the words say, best first.
+
+        A score of 0.5 or more is a match, whatever the query, and a `k` of None finds every match. `like`
+        and `unlike` are examples of what is wanted and what is not. The rest is as in `retrieve_many`.
+        """
+        self._check_options(k, within, motion)
+        wanted, unwanted = (list(map(Query.of, [q] if isinstance(q, str) else q)) for q in (like, unlike))
+        if moments is None:
+            moments = within is not None or any(query.ranged for query in (*wanted, *unwanted))
+        by_windows = moments or self.window
+        words, fused = (self.text_moments, self.moments) if by_windows else (self.text_videos, self.videos)
+        with self._lock:  # so that the first queries of a server load it only once
+            matcher = self.matcher
+        wordings = matcher.wordings(text)
+        logits = matcher.logits(wordings, words.store.scores(wordings))
+        examples = [[self._vectors(query, fused) for query in queries] for queries in (wanted, unwanted)]
+        return WordSearch(words, fused, logits, examples[0], examples[1], motion).best(k, moments, within)
+
     def retrieve_many(
         self,
         queries: Sequence[PathLike | Query],
@@ -194,25 +292,23 @@ class VideoIndex:
         matched by appearance. A `k` of None finds every moment that is like the query, and `within` is the
         one video to look in.
         """
-        check_range("k", 1 if k is None else k, 1)
+        self._check_options(k, within, motion)
         if k is None or within is not None:
             if moments is False:
                 raise SettingError("all and within find moments; leave --whole out")
             moments = True
-        if within is not None:
-            self._position(within)
-        check_range("motion", motion or 0, 0, 1)
         results: list[list[Hit]] = [[] for _ in queries]
         whole: dict[float | None, list[tuple[int, QueryVectors]]] = {}
-        for number, asked in enumerate(queries):
-            query = asked if isinstance(asked, Query) else Query(asked)
+        for number, query in enumerate(map(Query.of, queries)):
             name = os.fspath(query.source)
-            by_id = name in self or not os.path.exists(name)
-            suggested = query.ranged or (bool(self.window) and not by_id and is_image(Path(name)))
-            subindex = self.moments if (suggested if moments is None else moments) else self.videos
-            if subindex.window and by_id and motion is None and self._recurs(name, query):
+            subindex = (
+                self.moments
+                if (self._suggests_moments(query) if moments is None else moments)
+                else self.videos
+            )
+            if subindex.window and self._is_id(query) and motion is None and self._recurs(name, query):
                 subindex = self.occurrences or subindex
-            embedded = self._of_id(name, query, subindex) if by_id else self._of_file(query, subindex)
+            embedded = self._vectors(query, subindex)
             share = motion if embedded.seconds else 0.0
             if subindex.window:
                 results[number] = find_moments(subindex, embedded, k, share, within)
@@ -260,3 +356,23 @@ def retrieve(
     """Answer one query. For several, open a `VideoIndex` once, which keeps the encoder loaded."""
     opened = VideoIndex.open(index, device=device, progress=progress)
     return opened.retrieve(query, k, start=start, end=end, within=within, moments=moments, motion=motion)
+
+
+def retrieve_text(
+    text: str,
+    index: PathLike | VideoIndex,
+    k: int | None = 10,
+    *,
+    like: Sequence[PathLike | Query] = (),
+    unlike: Sequence[PathLike | Query] = (),
+    within: str | None = None,
+    moments: bool | None = None,
+    motion: float | None = None,
+    device: str = "auto",
+    progress: Progress = SILENT,
+) -> list[Hit]:
+    """Answer one query by words. For several, open a `VideoIndex` once, which keeps the text tower loaded."""
+    opened = VideoIndex.open(index, device=device, progress=progress)
+    return opened.retrieve_text(
+        text, k, like=like, unlike=unlike, within=within, moments=moments, motion=motion
+    )

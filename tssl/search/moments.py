@@ -2,26 +2,20 @@
 
 import math
 from bisect import bisect
+from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
+from functools import partial
+from operator import itemgetter, mul
 
 import numpy as np
 
 from tssl.features.windows import HOPS
 from tssl.search.store import VectorStore
-from tssl.search.subindex import SubIndex
+from tssl.search.subindex import Hit, SubIndex
 
 MAX_QUERY_WINDOWS = 16
 ALIKE = 0.3
 _NEARLY_AS_GOOD = 0.9  # a still's hit grows over neighbouring windows with this share of its score
-
-
-@dataclass(frozen=True)
-class Hit:
-    video: str
-    score: float  # a cosine, from -1 to 1
-    start: float | None = None  # seconds, for a moment
-    end: float | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,7 @@ def _placements(
     if within is None:
         scores, rows = subindex.search(query.vectors, depth, motion)
     else:
-        own = np.arange(*subindex.starts[subindex.positions[within] :][:2])
+        own = subindex.rows_of(within)
         scores, rows = VectorStore.over(subindex.store.vectors(own)).search(
             query.vectors * subindex.scales(motion), depth
         )
@@ -64,19 +58,22 @@ def _placements(
         for offset, vector in zip(query.offsets, query.vectors * subindex.scales(motion), strict=True):
             scores += subindex.store.vectors(np.minimum(firsts + offset, starts[videos + 1] - 1)) @ vector
         scores /= len(query.offsets)
-    hits = []
-    for index in np.argsort(-scores, kind="stable"):
-        video = videos[index]
-        start = float(firsts[index] - starts[video]) * subindex.window / HOPS
-        end = min(subindex.durations[video], start + max(subindex.window, query.seconds))
-        hits.append(Hit(subindex.videos[video], float(scores[index]), round(start, 3), round(end, 3)))
-    return hits
+    order = np.argsort(-scores, kind="stable")
+    return [
+        subindex.hit(row, score, query.seconds)
+        for row, score in zip(firsts[order], scores[order], strict=True)
+    ]
 
 
-def _merged(candidates: list[Hit], query: QueryVectors) -> list[Hit]:
-    """Keep the best of the hits that overlap. A still image's hit grows to the length of its scene."""
+def merged(
+    candidates: list[Hit], own: tuple[str, float, float] | None, least: Callable[[float], float] | None
+) -> list[Hit]:
+    """Keep the best of the hits that overlap, and none that overlaps `own`.
+
+    An image or a text has no length, so its hit grows over the windows that reach `least` of its score.
+    """
     # Each video has a sorted list of (start, end, score) spans that do not overlap.
-    taken = {query.own[0]: [(query.own[1], query.own[2], math.inf)]} if query.own else {}
+    taken = {own[0]: [(own[1], own[2], math.inf)]} if own else {}
     for hit in candidates:
         start, end, spans = hit.start or 0.0, hit.end or 0.0, taken.setdefault(hit.video, [])
         slack = min(1e-3, end - start - 1e-3)  # spans that touch do not overlap, unless they have no length
@@ -84,7 +81,7 @@ def _merged(candidates: list[Hit], query: QueryVectors) -> list[Hit]:
         stop = bisect(spans, end - slack, key=itemgetter(0))
         if not (met := spans[first:stop]):
             spans.insert(first, (start, end, hit.score))
-        elif not query.seconds and hit.score >= _NEARLY_AS_GOOD * (best := max(span[2] for span in met)):
+        elif least and hit.score >= least(best := max(span[2] for span in met)):
             spans[first:stop] = [(min(start, met[0][0]), max(end, met[-1][1]), best)]
     hits = (
         Hit(video, score, *times)
@@ -99,9 +96,9 @@ def find_moments(
     subindex: SubIndex, query: QueryVectors, k: int | None, motion: float | None, within: str | None
 ) -> list[Hit]:
     """Return the best `k` moments or, if `k` is None, all that score at least `ALIKE`."""
-    depth = 2 * HOPS * ((k or 100) + 1)
+    depth, least = 2 * HOPS * ((k or 100) + 1), None if query.seconds else partial(mul, _NEARLY_AS_GOOD)
     while True:
-        hits = _merged(_placements(subindex, query, depth, motion, within), query)
+        hits = merged(_placements(subindex, query, depth, motion, within), query.own, least)
         alike = [hit for hit in hits if hit.score >= ALIKE]
         if (len(hits) >= k if k else len(hits) > 2 * len(alike)) or depth >= len(subindex.store):
             return hits[:k] if k else alike

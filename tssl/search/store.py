@@ -82,6 +82,11 @@ class VectorStore:
         options.nprobe = nprobe
         return self.index.search(queries, k, params=options if nprobe else None)
 
+    def scores(self, queries: np.ndarray) -> np.ndarray:
+        """Return the [query, row] scores of all rows of an exact store."""
+        found = self.index.range_search(np.ascontiguousarray(queries, np.float32), -math.inf)
+        return found[1].reshape(len(queries), len(self))
+
     def tuned_nprobes(self, queries: np.ndarray, own: np.ndarray, recall: float) -> list[int]:
         """Return how many lists to search for each set of [set, query, dim]. `own` are the queries' rows.
 

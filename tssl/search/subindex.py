@@ -1,5 +1,6 @@
 """A subindex is one searchable set of vectors, with a row for each video or for each window of a video."""
 
+import math
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +12,25 @@ import safetensors.numpy
 from tssl._core.artefact import file_crc, read_json, write_json
 from tssl._core.errors import TsslError
 from tssl._core.tensors import safetensors_bytes
-from tssl.features.fusion import Fusion, Mix
+from tssl.features.fusion import APPEARANCE, Fusion, Mix
 from tssl.features.spans import Components
-from tssl.features.windows import window_counts
+from tssl.features.windows import HOPS, window_counts
 from tssl.search.store import VectorStore
 
 _TABLE, _VECTORS, _STATISTICS = "layer.json", "vectors.faiss", "statistics.safetensors"
 _TUNING_QUERIES = 200
 _CHECKED_BYTES = 2**28  # a larger file is checked by `tssl index`, and not at every query
+
+
+@dataclass(frozen=True)
+class Hit:
+    video: str
+    score: float  # a cosine, from -1 to 1; for words, from 0 to 1
+    start: float | None = None  # seconds, for a moment
+    end: float | None = None
+
+    def overlaps(self, video: str, start: float, end: float) -> bool:
+        return self.video == video and (self.start or 0) < end and start < (self.end or math.inf)
 
 
 @dataclass(kw_only=True)
@@ -49,12 +61,15 @@ class SubIndex(Contents):
     ) -> SubIndex:
         """Return an empty subindex. Appearance and motion both get weight, so a query can ask for either."""
         fused = Fusion.fit(sample, mixes["fused"]).weights
-        motion = 1 - fused["static"] / sum(fused.values())
+        looks = {name: weight for name, weight in fused.items() if name in APPEARANCE}
+        motion = 1 - sum(looks.values()) / sum(fused.values())
         stored = min(0.8, max(0.2, motion))
         shares = mixes.get("temporal", mixes["fused"]).weights
-        shares = {name: share for name, share in shares.items() if name != "static"} or {"drift": 1.0}
-        weights = {"static": 1 - stored} | {
-            name: stored * s / sum(shares.values()) for name, s in shares.items()
+        shares = {name: share for name, share in shares.items() if name not in APPEARANCE} or {"drift": 1.0}
+        weights = {
+            name: total * share / sum(side.values())
+            for total, side in ((1 - stored, looks), (stored, shares))
+            for name, share in side.items()
         }
         fusion = Fusion.fit(sample, Mix(weights, False, mixes["fused"].fitted))
         vectors = fusion.weighted(sample)
@@ -91,11 +106,29 @@ class SubIndex(Contents):
         """Return each video's first row, followed by the number of rows."""
         return np.cumsum([0, *window_counts(np.array(self.durations), self.window)])
 
+    def rows_of(self, video: str) -> np.ndarray:
+        return np.arange(*self.starts[self.positions[video] :][:2])
+
+    def rows_in(self, other: SubIndex, rows: np.ndarray) -> np.ndarray:
+        """Return where another subindex of the same videos and windows has these rows."""
+        videos = np.searchsorted(self.starts, rows, side="right") - 1
+        return rows - self.starts[videos] + other.starts[[other.positions[self.videos[v]] for v in videos]]
+
+    def hit(self, row: int, score: float, seconds: float = 0) -> Hit:
+        """Return the video of a row, or the moment that starts at its window and lasts at least `seconds`."""
+        video = int(self.starts.searchsorted(row, side="right")) - 1
+        if not self.window:
+            return Hit(self.videos[video], float(score))
+        start = float(row - self.starts[video]) * self.window / HOPS
+        end = min(self.durations[video], start + max(self.window, seconds))
+        return Hit(self.videos[video], float(score), round(start, 3), round(end, 3))
+
     def scales(self, motion: float | None) -> np.ndarray:
         """Return the factors by which a query is multiplied to give motion this share of the score."""
-        motion, static = self.motion if motion is None else motion, self.weights["static"]
-        scales = np.full(self.store.index.d, motion / (1 - static), np.float32)
-        scales[: self.fusion.statistics["static"].shape[1]] = (1 - motion) / static
+        looks = [name for name in self.weights if name in APPEARANCE]  # these come first
+        motion, stored = self.motion if motion is None else motion, sum(map(self.weights.__getitem__, looks))
+        scales = np.full(self.store.index.d, motion / (1 - stored), np.float32)
+        scales[: sum(self.fusion.statistics[name].shape[1] for name in looks)] = (1 - motion) / stored
         return scales
 
     def search(self, vectors: np.ndarray, k: int, motion: float | None) -> tuple[np.ndarray, np.ndarray]:

@@ -23,7 +23,7 @@ from tssl._core.errors import TsslError
 from tssl._core.tensors import safetensors_bytes
 from tssl.cache.reader import FeatureCache
 from tssl.cache.spec import CacheSpec
-from tssl.cache.streams import MOVING, TOKENS
+from tssl.cache.streams import MOVING, TEXT, TOKENS
 from tssl.temporal.custom import CustomCode, ModelFactory
 from tssl.temporal.model import TemporalModel
 from tssl.temporal.settings import MOTION_SHARES, TemporalSettings
@@ -61,14 +61,18 @@ def discard_other_readouts(folder: Path, digest: str) -> None:
     discard(*set(folder.glob("readout-*.safetensors")) - {_readout_path(folder, digest)})
 
 
+def stream_fields(settings: TemporalSettings, spec: CacheSpec) -> dict[str, Any]:
+    """Return the manifest's fields that say which of a cache's streams a head reads."""
+    spec = spec if settings.motion and settings.text_weight else replace(spec, text=None)
+    own = {"spec": asdict(replace(spec, trained_on=()))} | ({} if settings.motion else {"streams": [TOKENS]})
+    return spec.requirements() | own
+
+
 def head_fields(settings: TemporalSettings, spec: CacheSpec, digests: Iterable[str]) -> dict[str, Any]:
     """Return the manifest's fields for a head that trains on `spec`'s tokens of the videos in `digests`."""
     return {
         "settings": asdict(settings),
-        "encoder": spec.encoder.name,
-        "tokens": spec.token_space(),
-        "streams": spec.settings.stream_names if settings.motion else [TOKENS],
-        "spec": asdict(replace(spec, trained_on=())),
+        **stream_fields(settings, spec),
         "trained_on": sorted(set(digests)),
         "encoder_trained_on": spec.trained_on,
     }
@@ -133,7 +137,8 @@ class Head:
     @property
     def key(self) -> list[Any]:
         """Return all that decides this head's features."""
-        return [self.manifest["weights"], self.manifest["settings"]]
+        manifest = self.manifest
+        return [manifest["weights"], manifest["settings"], *filter(None, [manifest.get("text")])]
 
     def copy_to(self, folder: Path) -> None:
         """Copy the weights and the manifest into a new folder, from which this head loads again."""
@@ -165,6 +170,13 @@ class Head:
             return 1.0
         constant, varying = np.square(self.fitted["static statistics"]).sum(1).tolist()
         return 2 * max(_LEAST_VARIETY, varying / (constant + varying))
+
+    def fused_weights(self) -> dict[str, float]:
+        """Return each component's weight in the fused feature. Those of appearance come first."""
+        settings = self.settings
+        text = {TEXT: settings.text_weight} if f"{TEXT} axes" in self.fitted else {}
+        temporal = {name: share * settings.temporal_weight for name, share in self.component_shares().items()}
+        return {"static": 1.0} | text | temporal
 
     def component_shares(self) -> dict[str, float]:
         """Return each component's share of the temporal feature, leaving out one that no loss trained."""

@@ -14,7 +14,14 @@ from tssl.temporal.samplers import CLIP_FRAMES, default_window, span_frames
 MAX_OUTLIERS = CLIP_FRAMES // 2
 # These need no new training.
 MOTION_SHARES = ("moving_share", "flow_share", "order_share", "layout_share", "agreement_share")
-READOUT_FIELDS = ("pooling", "temporal_weight", "adapt_weight", "neighbour_weight", *MOTION_SHARES)
+READOUT_FIELDS = (
+    "pooling",
+    "temporal_weight",
+    "adapt_weight",
+    "neighbour_weight",
+    "text_weight",
+    *MOTION_SHARES,
+)
 Temperature = Annotated[float, Range(1e-3, 100)]
 
 _STRIDE_SECONDS = 0.148  # the paper's stride of 4, at 24 to 30 frames per second
@@ -100,6 +107,7 @@ class TemporalSettings(OptimiserSettings):
     flow_share: Share = 0.2  # the tubes themselves
     layout_share: Share = 0.02  # where things move, and which way
     agreement_share: Share = 0.2  # what appearance and motion say alike
+    text_weight: Weight = 1.5  # of the text stream, if the cache has one, against static's 1
     neighbour_weight: Weight = 0.7  # of the nearest training windows, which are added to the temporal feature
 
     def __post_init__(self) -> None:
@@ -176,4 +184,5 @@ class TemporalOptions(TrainingOptions, total=False):
     flow_share: float
     layout_share: float
     agreement_share: float
+    text_weight: float
     neighbour_weight: float

@@ -27,6 +27,7 @@ from tssl.temporal.head import (
     Head,
     discard_other_readouts,
     head_fields,
+    stream_fields,
     write_readout,
     write_weights,
 )
@@ -132,11 +133,16 @@ def train_head(
         discard_other_readouts(run.folder, manifest.get("readout", ""))
 
     if stored := run.stored_result(asdict(asked), names, data, any(names.values()), READOUT_FIELDS):
-        if differences(
+        streams = stream_fields(settings, cache.spec) if "readout" in stored else {}
+        other_streams = stored.get("text") != streams.get("text")
+        # Either way, only the read-out has changed.
+        if other_streams or differences(
             asdict(TemporalSettings.for_cache(stored["asked"], False)), asdict(asked)
-        ):  # only the read-out has changed
-            refits = "readout" in stored and stored["settings"]["pooling"] != settings.pooling
-            stored |= {"asked": asdict(asked), "settings": asdict(settings)}
+        ):
+            refits = other_streams or (
+                "readout" in stored and stored["settings"]["pooling"] != settings.pooling
+            )
+            stored |= {"asked": asdict(asked), "settings": asdict(settings)} | streams
             ranks.on_first(partial(rewrite, stored, refits))
         return Head.read(run.folder, code, run.device)
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qs, quote
@@ -24,8 +25,9 @@ from tssl._core.errors import TsslError, VideoError
 from tssl._core.hardware import core_count
 from tssl._core.progress import SILENT, Progress
 from tssl._core.settings import given
+from tssl.search.index import Query as IndexQuery
 from tssl.search.index import VideoIndex
-from tssl.search.moments import Hit
+from tssl.search.subindex import Hit
 from tssl.video import previews
 from tssl.video.isolation import isolated_call
 from tssl.video.sources import IMAGE_SUFFIXES
@@ -79,11 +81,17 @@ def create_app(index: PathLike | VideoIndex, videos: PathLike | None = None) -> 
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["localhost", "127.0.0.1"], www_redirect=False)
     app.add_exception_handler(TsslError, lambda _, error: _json({"detail": str(error)}, 400))
 
-    async def indexed(request: Request) -> str:
-        video = parse_qs(request.url.query, errors="surrogateescape").get("video", [""])[0]
-        if video not in opened:
+    def named(request: Request, parameter: str) -> list[str]:
+        """Return the ids under a parameter. Others are refused, since a search would take them for paths."""
+        videos = parse_qs(request.url.query, errors="surrogateescape").get(parameter, [])
+        for video in filterfalse(opened.__contains__, videos):
             raise HTTPException(404, f"the index has no video {video!r}")
-        return video
+        return videos
+
+    async def indexed(request: Request) -> str:
+        if not (videos := named(request, "video")):
+            raise HTTPException(404, "name one of the index's videos with video=")
+        return videos[0]
 
     def described(video: str) -> dict[str, Any]:
         key = quote(video, "", errors="surrogateescape")
@@ -116,11 +124,29 @@ def create_app(index: PathLike | VideoIndex, videos: PathLike | None = None) -> 
         wanted, ids = text.casefold(), opened.video_ids
         found = [video for video in ids if wanted in video.casefold()] if text else ids
         about = {"total": len(found), "motion": opened.videos.motion, "window": opened.window}
+        about["text"] = opened.has_text
         return _json(about | {"videos": list(map(described, found[offset : offset + limit]))})
 
     @app.get("/api/search")
-    def by_id(video: Annotated[str, Depends(indexed)], options: Options) -> Response:
-        return listed(opened.retrieve(video, **options))
+    def by_id_or_words(request: Request, options: Options, text: str | None = None) -> Response:
+        """Search by a `video`, or by `text`, for which each `video` is an example and each `not` is none."""
+        like, unlike = named(request, "video"), named(request, "not")
+        if text is None:
+            if not like:
+                raise HTTPException(404, "name one of the index's videos with video=, or give text=")
+            return listed(opened.retrieve(like[0], **options))
+        span = options.pop("start"), options.pop("end")
+        examples = [IndexQuery(video, *span) for video in like]
+        return listed(opened.retrieve_text(text, like=examples, unlike=unlike, **options))
+
+    @app.get("/api/classify")
+    def by_names(request: Request, labels: str) -> Response:
+        """Label every video from names alone or, given a `video`, each of its moments."""
+        from tssl.labelling.names import checked_labels, label_index
+
+        rows = label_index(opened, checked_labels(labels), next(iter(named(request, "video")), None)).rows
+        columns = "label", "score", "start", "end"
+        return _json([described(row.video) | given({c: getattr(row, c) for c in columns}) for row in rows])
 
     @app.post("/api/search")
     async def by_upload(request: Request, options: Options, name: str = "") -> Response:
@@ -174,8 +200,7 @@ def serve(
 ) -> None:
     """Serve on 127.0.0.1 until Ctrl-C. Port 0 takes any that is free."""
     opened = VideoIndex.open(index, device=device)
-    if opened.window:
-        _ = opened.moments, opened.occurrences  # before a later `tssl index` replaces their folders
+    opened.read_all()  # before a later `tssl index` replaces its folders
     app = create_app(opened, videos)
     try:
         listening = socket.create_server(("127.0.0.1", port))

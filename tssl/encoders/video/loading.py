@@ -32,11 +32,13 @@ def as_backbone(encoder: FrameEncoder, frames: int | None = None) -> VideoBackbo
     return kind(encoder, kind.usual_frames if frames is None else frames)
 
 
-def load_model(name: str, image_size: int | None = None, progress: Progress = SILENT) -> FrameEncoder:
+def load_model(
+    name: str, image_size: int | None = None, progress: Progress = SILENT, projected: bool = False
+) -> FrameEncoder:
     """Load an image encoder as `load_encoder` does, or a video model from its folder."""
     files = local_files(name)
     if files is None or not (video := video_model(name)):
-        return load_encoder(name, image_size, progress)
+        return load_encoder(name, image_size, progress, projected)
     with loading(name):
         image = describe(files, from_folder(files.weights.parent, pretrained=False), 0)
         model = as_backbone(image, video["frames"])
