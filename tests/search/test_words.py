@@ -26,7 +26,7 @@ from tssl.encoders.aligned import with_text_tower
 from tssl.encoders.image import load_encoder
 from tssl.engines import openvino as openvino_engine
 from tssl.engines.base import TorchEngine
-from tssl.features.words import refined
+from tssl.features.words import refined, smoothed
 from tssl.video.writer import write_video
 
 TEXTS = ["Someone  POURS", "a", "a dog runs home now"]
@@ -287,6 +287,10 @@ def test_alike_spans_are_drawn_together_and_raised_only_by_a_match():
     fused = np.array([[1, 0], [1, 0], [0, 1.0]])
     np.testing.assert_allclose(refined(np.array([-1, -8, -2.0]), fused), [-4, -5, -2])
     np.testing.assert_allclose(refined(np.array([12, 5, -2.0]), fused), [9 + 6, 8 + 6, -2], atol=1e-6)
+    for second, expected in ((3, [12, 5, -2]), (4, [9, 8, -2])):  # the first two windows overlap, or touch
+        np.testing.assert_allclose(
+            smoothed(np.array([12, 5, -2.0]), fused, np.array([0, second, 9])), expected
+        )
 
 
 def test_a_query_by_words_imports_neither_pytorch_nor_transformers(planted):

@@ -32,7 +32,7 @@ def _activated(x: np.ndarray, name: str) -> np.ndarray:
         from scipy.special import ndtr
 
         return x * ndtr(x)
-    inner = 0.851 * x if name == "quick_gelu" else (0.035677408 * x * x + 0.797884561) * x
+    inner = x * (0.851 if name == "quick_gelu" else 0.035677408 * x * x + 0.797884561)
     x *= 0.5
     x += np.multiply(np.tanh(inner, out=inner), x, out=inner)
     return x

@@ -10,10 +10,12 @@ from tssl._core.artefact import PathLike
 from tssl._core.errors import TsslError
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.spec import TextSpec
+from tssl.cache.streams import Track
 from tssl.encoders.aligned import DEFAULT_TEXT_MODEL, with_text_tower
 from tssl.encoders.files import find_text_model
 from tssl.encoders.text import TextEncoder
-from tssl.features.spans import unit
+from tssl.features.spans import text_vectors, unit
+from tssl.features.windows import HOPS, window_spans
 
 _BARE_WORDS = 2  # a text of no more words than this may name an action, and is also tried with a subject
 _BEST_SPANS = 10  # by which a wording is judged
@@ -21,6 +23,13 @@ CANDIDATES = 500  # the best matches, which are compared with each other
 _NEIGHBOURS, _PULL = 10, 0.75  # among those, and the weight of a neighbour whose cosine is 1
 _FEEDBACK = 6.0  # logits, for looking and moving exactly like the best match
 _SHARPNESS = 2.0  # with which the very best matches dominate that feedback
+
+
+def window_vectors(track: Track, window_seconds: float, count: int) -> np.ndarray:
+    """Return the text vectors of a video's windows. Each reads its middle, to keep brief events sharp."""
+    spans = window_spans(0, window_seconds, np.arange(count)) + np.array([0.15, -0.15]) * window_seconds
+    spans[0, 0], spans[-1, 1] = -np.inf, np.inf
+    return text_vectors(track, spans)
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:
@@ -53,19 +62,25 @@ class Matcher:
         return self.encoder.logits(weights @ cosines / np.linalg.norm(weights @ wordings))
 
 
-def refined(logits: np.ndarray, fused: np.ndarray) -> np.ndarray:
-    """Improve the spans' logits by their fused features, which know motion. This needs no label.
+def smoothed(logits: np.ndarray, fused: np.ndarray, numbers: np.ndarray | None = None) -> np.ndarray:
+    """Average each candidate's logit with those of its nearest neighbours by the fused feature.
 
-    A candidate's logit is averaged with those of its nearest neighbours. Then the spans that are like the
-    best matches are raised, if anything matches.
+    If the spans are windows with these `numbers`, those that overlap are no neighbours of each other.
     """
-    best, smooth = np.argsort(-logits, kind="stable")[:CANDIDATES], logits.copy()
+    best, result = np.argsort(-logits, kind="stable")[:CANDIDATES], logits.copy()
     cosines = (candidates := fused[best]) @ candidates.T
-    np.fill_diagonal(cosines, 0)
-    near = np.argsort(-cosines)[:, :_NEIGHBOURS]
+    numbers = HOPS * best if numbers is None else numbers[best]
+    cosines[np.abs(numbers[:, None] - numbers) < HOPS] = 0
+    near = np.argpartition(-cosines, min(_NEIGHBOURS, len(best) - 1))[:, :_NEIGHBOURS]
     pulls = _PULL * np.take_along_axis(cosines, near, 1).clip(0) ** 2
-    smooth[best] = (logits[best] + np.vecdot(pulls, logits[best][near])) / (1 + pulls.sum(1))
-    typical = _softmax(_SHARPNESS * smooth[best]) @ candidates
+    result[best] = (logits[best] + np.vecdot(pulls, logits[best][near])) / (1 + pulls.sum(1))
+    return result
+
+
+def refined(logits: np.ndarray, fused: np.ndarray) -> np.ndarray:
+    """Smooth the videos' logits. If anything matches, raise those that look and move like the best."""
+    smooth = smoothed(logits, fused)
+    typical = _softmax(_SHARPNESS * smooth) @ fused
     return smooth + _FEEDBACK * np.clip(logits.max(), 0, 1) * (fused @ typical)
 
 

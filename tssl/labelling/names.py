@@ -19,8 +19,8 @@ from tssl.features.fusion import feature_mixes, fuse
 from tssl.features.readout import cache_components
 from tssl.features.spans import WHOLE_VIDEO, Components, text_vectors
 from tssl.features.steps import STEP_SECONDS, step_times
-from tssl.features.windows import HOPS, MOMENT_SECONDS, window_counts, window_spans
-from tssl.features.words import Matcher, refined
+from tssl.features.windows import HOPS, MOMENT_SECONDS, window_counts
+from tssl.features.words import Matcher, refined, window_vectors
 from tssl.labelling.markov import viterbi
 from tssl.labelling.timeline import interval_rows
 from tssl.search.index import VideoIndex
@@ -99,8 +99,8 @@ class Names:
         """Yield each video with its duration and its timeline."""
         durations = cache.durations_by_video()
         for video in tracked(videos, "Labelling", "videos", progress):
-            numbers = np.arange(int(window_counts(np.array(durations[video]), MOMENT_SECONDS)))
-            windows = text_vectors(cache.reader(TEXT).track(video), window_spans(0, MOMENT_SECONDS, numbers))
+            count = int(window_counts(np.array(durations[video]), MOMENT_SECONDS))
+            windows = window_vectors(cache.reader(TEXT).track(video), MOMENT_SECONDS, count)
             yield video, durations[video], *self.timeline(windows, MOMENT_SECONDS, durations[video])
 
     def of_timelines(self, timelines: Iterable[tuple[str, float, np.ndarray, np.ndarray]]) -> Predictions:

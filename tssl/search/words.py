@@ -9,16 +9,16 @@ import numpy as np
 from tssl._core.artefact import fingerprint
 from tssl.cache.streams import TEXT
 from tssl.features.fusion import Fusion, Mix
-from tssl.features.spans import Components, text_vectors, unit
-from tssl.features.windows import HOPS, window_spans
-from tssl.features.words import CANDIDATES, refined
+from tssl.features.spans import Components, unit
+from tssl.features.windows import HOPS
+from tssl.features.words import CANDIDATES, refined, smoothed, window_vectors
 from tssl.search.builder import SubIndexBuilder
 from tssl.search.moments import QueryVectors, merged
 from tssl.search.store import VectorStore
 from tssl.search.subindex import Hit, SubIndex
 
 MATCH = 0.5  # a lower score says that a video or a moment does not show what the words say
-_NEARLY_AS_GOOD = 2.0  # logits; a moment grows over neighbouring windows that are no further below it
+_NEARLY_AS_GOOD = 1.0  # logits; a moment grows over neighbouring windows that are no further below it
 _WANTED, _UNWANTED = 12.0, 16.0  # the weights of likeness to examples, in logits
 
 
@@ -35,9 +35,9 @@ class TextBuilder(SubIndexBuilder):
 
     def _read(self, videos: list[str]) -> Components:
         counts, reader = self.counts[self.cache.positions(videos)], self.cache.reader(TEXT)
-        spans = (window_spans(0, self.window_seconds, np.arange(count)) for count in counts)
+        pairs = zip(map(reader.track, videos), counts, strict=True)
         return {
-            "static": np.concatenate(list(map(text_vectors, map(reader.track, videos), spans, strict=True)))
+            "static": np.concatenate([window_vectors(track, self.window_seconds, n) for track, n in pairs])
         }
 
     def _empty(self, sample: Components, mixes: dict[str, Mix]) -> SubIndex:
@@ -74,14 +74,19 @@ class WordSearch:
         rows = np.flatnonzero(self.logits == best)
         return rows[rows.searchsorted(starts[:-1])]
 
-    def _hits(self, rows: np.ndarray) -> list[Hit]:
+    def _hits(self, rows: np.ndarray, moments: bool) -> list[Hit]:
         """Return these rows with logits for scores, best first."""
         logits, stored = self.logits[rows], self.fused.store.vectors(self.words.rows_in(self.fused, rows))
         if self.like:
             logits += _WANTED * (stored @ self._examples(self.like).T).mean(1)
         if self.unlike:  # a wrong result resembles the right ones a little, so only a close likeness counts
             logits -= _UNWANTED * (stored @ self._examples(self.unlike).T).max(1).clip(0) ** 4
-        logits = refined(logits, stored * np.sqrt(self.fused.scales(self.motion)))
+        fused = stored * np.sqrt(self.fused.scales(self.motion))
+        if moments:  # feedback would fill the first places with one scene, so only the best score is restored
+            smooth = smoothed(logits, fused, rows)
+            logits = smooth + (logits.max() - smooth.max())
+        else:
+            logits = refined(logits, fused)
         order = np.argsort(-logits, kind="stable")
         hits = map(self.words.hit, rows[order].tolist(), logits[order].tolist(), strict=True)
         examples = [query.own for query in (*self.like, *self.unlike) if query.own]
@@ -94,7 +99,7 @@ class WordSearch:
         rows, depth = rows[np.argsort(-self.logits[rows])], max(CANDIDATES, 2 * HOPS * (k or 0))
         while True:
             near = self._near_examples(depth) if self.like and within is None else rows[:0]
-            hits = self._hits(np.union1d(rows[:depth], near))
+            hits = self._hits(np.union1d(rows[:depth], near), moments)
             hits = merged(hits, None, lambda best: best - _NEARLY_AS_GOOD) if moments else _whole(hits)
             if depth >= len(rows) or (len(hits) >= k if k else self.logits[rows[depth]] < 0):
                 kept = hits[:k] if k else [hit for hit in hits if hit.score >= 0]
