@@ -76,8 +76,8 @@ class FeatureCache(StreamReader):
             return self._readers[name]
 
     def tracks(self, video_id: str) -> Tracks:
-        """Return a video's track of each stream but that of text, by the stream's name."""
-        return {name: self.reader(name).track(video_id) for name in self.spec.settings.stream_names}
+        """Return a video's track of each stream, by the stream's name."""
+        return {name: self.reader(name).track(video_id) for name in self.spec.streams}
 
     def tokens(self, video_id: str) -> np.ndarray:
         """Return a video's tokens as [frame, view, dim] float16. View 0 is not augmented."""

@@ -20,10 +20,10 @@ from torch import Tensor
 from tssl._core.hardware import core_count, torch_threads
 from tssl._core.progress import Phase, Progress
 from tssl.cache.reader import FeatureCache
-from tssl.cache.streams import FLOW, MOVING, TOKENS, Track, Tracks
+from tssl.cache.streams import FLOW, MOVING, TEXT, TOKENS, Track, Tracks
 from tssl.features.motion import directions
 from tssl.features.readout import span_components
-from tssl.features.spans import Components, joined, row_ranges
+from tssl.features.spans import Components, joined, row_ranges, unit
 from tssl.temporal.head import Head
 from tssl.temporal.samplers import CLIP_FRAMES
 from tssl.temporal.tubes import moving_tubes
@@ -33,7 +33,7 @@ from tssl.video.histograms import DIRECTIONS, frame_histograms
 STEP_SECONDS = 0.25
 WIDTH = 32  # of each component
 # Each component's share of a step's variance, up to a common scale.
-APPEARANCE = {"static": 0.5, "moving": 1.0, "directions": 1.0}
+APPEARANCE = {"static": 0.5, "moving": 1.0, "directions": 1.0, TEXT: 1.0}
 _WEIGHTS = APPEARANCE | {"flow": 2.0, "boundaries": 1.0, "pattern": 1.0, "order": 0.5, "change": 0.5}
 _TUBES = 12  # that the head reads, at every other step
 _STEPS_AT_ONCE, _SAMPLES, _SAMPLE_STEPS = 128, 64, 32
@@ -96,6 +96,8 @@ def _wide_steps(
     tracks: Tracks, times: np.ndarray, mean_patch: np.ndarray | None, head: Head | None
 ) -> Components:
     found = {"static": resampled(tracks[TOKENS], times)[:, 0]}
+    if TEXT in tracks:
+        found[TEXT] = unit(resampled(tracks[TEXT], times)[:, 0])
     if mean_patch is not None:
         pools = resampled(tracks[MOVING], times)
         moving = (pools[..., :-1] - pools[..., -1:] * mean_patch).sum(1)

@@ -42,9 +42,15 @@ def write_model(
     out: Path, cache: FeatureCache, head: Head | None, weights: Mapping[str, np.ndarray], **fields: Any
 ) -> None:
     """Store a model. Its files go into a new subfolder, so that a kill leaves an older model whole."""
-    spec = cache.spec.as_read_by(
-        [*fields.get("mix", ()), *(head.manifest.get("streams", ()) if head and "mix" in fields else ())]
+    # A timeline reads every stream. A probe reads what its head does or, without one, what is in its mix.
+    reads = (
+        cache.spec.streams
+        if fields["timeline"]
+        else head.manifest.get("streams", ())
+        if head
+        else fields["mix"]
     )
+    spec = cache.spec.as_read_by(reads)
     claim_folder(out, "model", weights=None)
     with new_folder(files := out / f"files-{uuid.uuid4().hex[:16]}") as folder:
         (folder / _WEIGHTS).write_bytes(safetensors_bytes(weights))

@@ -18,6 +18,7 @@ from tssl.cache.reader import FeatureCache
 from tssl.datasets.intervals import UNLABELLED, filled_intervals, labels_at
 from tssl.datasets.protocol import Protocol
 from tssl.datasets.table import Row, by_video, has_intervals, match_rows
+from tssl.features.fusion import APPEARANCE
 from tssl.features.steps import STEP_SECONDS, StepReader, step_times
 from tssl.labelling.timeline import TimelineModel, interval_rows
 from tssl.metrics import classification
@@ -77,7 +78,9 @@ class Recordings:
     def of_feature(self, feature: str) -> Self:
         """Keep the components of a feature. Drift has the same as static."""
         static = np.array(self.reader.components) == "static"
-        kept = {"fused": static | True, "temporal": ~static}.get(feature, static)
+        kept = {"fused": static | True, "temporal": ~np.isin(self.reader.components, APPEARANCE)}.get(
+            feature, static
+        )
         return replace(self, steps={video: steps[:, kept] for video, steps in self.steps.items()})
 
     def models(
