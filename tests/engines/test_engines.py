@@ -87,7 +87,8 @@ def test_fidelity_sees_lost_change_that_the_plain_cosine_misses():
         (True, True, 1000, ["bf16"]),
         (True, True, 50, []),
         (False, True, 10**6, ["int8"]),
-        (False, True, 1000, []),
+        (False, True, 1000, ["int8"]),
+        (False, True, 400, []),
         (False, False, 10**6, []),
     ],
 )
@@ -120,7 +121,7 @@ def test_auto_stops_at_the_first_faithful_engine(encoder, monkeypatch, int8_nois
 
 def test_auto_falls_back_to_fp32_when_nothing_is_faithful(encoder, monkeypatch):
     monkeypatch.setattr(choice, "_precisions", lambda *_: ["bf16"])
-    monkeypatch.setattr(choice, "_FAITHFUL_TOKENS", (2, 2))
+    monkeypatch.setitem(choice._FAITHFUL, "tokens", (2, 2))
     engine, trials = choice.choose_engine(
         load_encoder(encoder), 32, "auto", CPU, 10**6, None, lambda: [random_crops(8)], Notes()
     )

@@ -21,12 +21,15 @@ from sklearn.metrics import average_precision_score
 import tssl
 from tssl import TsslError
 from tssl.cache.writer import CacheWriter, add_text_stream
+from tssl.datasets.protocol import make_protocol
 from tssl.encoders import files
 from tssl.encoders.aligned import with_text_tower
 from tssl.encoders.image import load_encoder
 from tssl.engines import openvino as openvino_engine
 from tssl.engines.base import TorchEngine
+from tssl.evaluation.scores import score_names
 from tssl.features.words import refined, smoothed
+from tssl.labelling.validation import labelled_rows
 from tssl.video.writer import write_video
 
 TEXTS = ["Someone  POURS", "a", "a dog runs home now"]
@@ -265,12 +268,13 @@ def test_words_find_the_videos_and_the_moments_that_show_them(planted, capsys):
 
 
 def test_examples_move_their_likes_and_are_no_results(planted):
-    def rank(**examples):
-        return [hit.video for hit in planted.index.retrieve_text(planted.names[0], 7, **examples)]
+    def rank(**examples):  # by motion, since a file does not get the planted text vectors
+        return [hit.video for hit in planted.index.retrieve_text(planted.names[0], 7, motion=1, **examples)]
 
-    shutil.copyfile(planted.folder / "videos/3.mp4", copy := planted.folder / "copy.mp4")
-    assert rank(like=[copy])[0] == "3.mp4"
-    assert rank(unlike=[copy]).index("3.mp4") >= 2
+    for copied, other in (("0.mp4", "3.mp4"), ("3.mp4", "0.mp4")):  # the words match both equally
+        liked, disliked = (rank(**{kind: planted.folder / "videos" / copied}) for kind in ("like", "unlike"))
+        assert liked.index(copied) < liked.index(other)
+        assert disliked.index(copied) > disliked.index(other)
     assert set(rank(like=["0.mp4"], unlike=["1.mp4"])) == set(rank()) - {"0.mp4", "1.mp4"}
 
 
@@ -344,6 +348,23 @@ def test_names_give_tables_that_fit_and_evaluate_read(planted, capsys, tmp_path)
     scores = tssl.evaluate(planted.cache, table)["names"]
     assert (scores["top1"], scores["top5"], scores["p10"]) == pytest.approx((80, 100, 100 / 3))
     assert 100 * average_precision_score([1, 0, 0, 0, 1], range(5, 0, -1)) / 3 < scores["map"] < 100
+
+
+def test_timelines_are_scored_from_names_and_learn_from_the_stream(planted, finished, tmp_path):
+    marks = (f"long.mp4,{6 * n},{6 * n + 6},{name},test" for n, name in enumerate(planted.names))
+    lines = [
+        "video,start,end,label,split",
+        *marks,
+        *(f"{n}.mp4,0,0.2,{planted.names[n]},train" for n in range(3)),
+    ]
+    (table := tmp_path / "marks.csv").write_text("\n".join(lines))
+    cache = tssl.FeatureCache.open(planted.cache)
+    scores = score_names(cache, make_protocol(labelled_rows(cache, table, Notes()), table), None, {}, Notes())
+    assert (scores["edit"], scores["accuracy"] > 90) == (100, True)
+    model = tssl.fit(cache, table, tmp_path / "model", folds=0)
+    assert "text axes" in model.weights
+    with pytest.raises(TsslError, match="reads the stream text"):
+        model.predict(finished / "cache")
 
 
 def test_the_server_searches_and_labels_by_words(planted):

@@ -100,7 +100,7 @@ def _from_hub(repository: str, progress: Progress, *files: str) -> Path:
         progress.note(f"Downloading {files[0]} of {repository} from huggingface.co ({size / 1e6:,.1f} MB).")
         return Path(huggingface_hub.hf_hub_download(repository, files[0]))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        if files[1:] and isinstance(error, huggingface_hub.errors.RemoteEntryNotFoundError):
+        if files[1:] and isinstance(error, huggingface_hub.errors.EntryNotFoundError):
             return _from_hub(repository, progress, *files[1:])
         raise TsslError(
             f"cannot download the encoder {repository} ({one_line(error)}); check the name and the "

@@ -42,14 +42,9 @@ def write_model(
     out: Path, cache: FeatureCache, head: Head | None, weights: Mapping[str, np.ndarray], **fields: Any
 ) -> None:
     """Store a model. Its files go into a new subfolder, so that a kill leaves an older model whole."""
-    # A timeline reads every stream. A probe reads what its head does or, without one, what is in its mix.
-    reads = (
-        cache.spec.streams
-        if fields["timeline"]
-        else head.manifest.get("streams", ())
-        if head
-        else fields["mix"]
-    )
+    reads = cache.spec.streams.keys()
+    if not fields["timeline"]:  # a probe reads what its head does or, without one, what is in its mix
+        reads = head.manifest.get("streams", ()) if head else fields["mix"]
     spec = cache.spec.as_read_by(reads)
     claim_folder(out, "model", weights=None)
     with new_folder(files := out / f"files-{uuid.uuid4().hex[:16]}") as folder:

@@ -264,7 +264,10 @@ class VideoIndex:
         and `unlike` are examples of what is wanted and what is not. The rest is as in `retrieve_many`.
         """
         self._check_options(k, within, motion)
-        wanted, unwanted = (list(map(Query.of, [q] if isinstance(q, str) else q)) for q in (like, unlike))
+        wanted, unwanted = (
+            list(map(Query.of, [q] if isinstance(q, str | os.PathLike | Query) else q))
+            for q in (like, unlike)
+        )
         if moments is None:
             moments = within is not None or any(query.ranged for query in (*wanted, *unwanted))
         by_windows = moments or self.window
