@@ -44,9 +44,8 @@ def retrieve(
     text: Annotated[
         str | None, option("Search by these words. Any QUERY is then an example of them.")
     ] = None,
-    unlike: Annotated[
-        list[str] | None, option("With --text: an example of what is not wanted.", False, "--not")
-    ] = None,
+    like: Annotated[list[str] | None, option("One more example of what is wanted.", False)] = None,
+    unlike: Annotated[list[str] | None, option("An example of what is not wanted.", False, "--not")] = None,
     k: Annotated[int, flag("-k", "How many neighbours.")] = 10,
     start: Annotated[float | None, option("Use the query from this second on.")] = None,
     end: Annotated[float | None, option("Use the query up to this second.")] = None,
@@ -61,19 +60,20 @@ def retrieve(
     json: o.Json = False,
 ) -> None:
     """List the videos or moments that are nearest to an example, or that match words."""
-    if text is None and (unlike or not queries):
-        raise BadParameter("--not needs --text" if queries else "give a video, an image or an id, or --text")
+    if text is None and not queries:
+        raise BadParameter("give a video, an image or an id, or --text")
     if not queries and (start, end) != (None, None):
         raise BadParameter("--start and --end are times in an example; give one, or use --within")
     opened = tssl.VideoIndex.open(index, device=keywords["device"], progress=keywords["progress"])
     requests = [tssl.Query(query, start, end) for query in queries or ()]
     how: Keywords = {"k": None if every else k, "within": within, "moments": moments, "motion": motion}
+    how |= {"like": [*(like or ()), *(() if text is None else requests)], "unlike": unlike or ()}
     if text is None:
         found = dict(zip(queries or (), opened.retrieve_many(requests, **how), strict=True))
     else:
         from tssl.search.words import MATCH
 
-        found = {text: opened.retrieve_text(text, like=requests, unlike=unlike or (), **how)}
+        found = {text: opened.retrieve_text(text, **how)}
         if not any(hit.score >= MATCH for hit in found[text]):
             warn(f"Nothing here matches those words: every score is under {MATCH}.")
     if out:
@@ -115,6 +115,8 @@ def serve(
     index: o.Index = Path("out/index"),
     port: Annotated[int, option("On 127.0.0.1; 0 takes any that is free.")] = 8000,
     videos: o.MovedVideos = None,
+    dataset: Annotated[Path | None, option("The table of your marks.", "marks.csv beside the index")] = None,
+    cache: Annotated[Path | None, option("The index's cache, if it has moved.")] = None,
 ) -> None:
-    """Browse and search in a web page, with a JSON API."""
+    """Watch, search, map and label in a web page, with a JSON API."""
     tssl.serve(**keywords)

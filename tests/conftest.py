@@ -1,12 +1,16 @@
 import os
+import shutil
 from pathlib import Path
 
+import av
+import numpy as np
 import pytest
-from helpers import save_encoder, save_swin
+from helpers import NASTY, save_encoder, save_swin
 from hypothesis import settings
 
 import tssl
 from tssl.video.synthetic import write_motion_clips
+from tssl.video.writer import write_video
 
 DATA = os.environ.get("TSSL_TEST_DATA") and Path(os.environ["TSSL_TEST_DATA"]).resolve()
 
@@ -68,3 +72,25 @@ def dense(tmp_path_factory, clips, encoder):
     out, options = tmp_path_factory.mktemp("dense"), {"precision": "fp32", "flow": False, "steps": 10}
     tssl.run(clips / "videos", out, dataset=clips / "dataset.csv", encoder=encoder, **options)
     return out
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory, clips, finished):
+    """An index of the clips, of a copy with an awkward name, and of 24 seconds that no browser can decode."""
+    folder = tmp_path_factory.mktemp("site")
+    videos = shutil.copytree(clips / "videos", folder / "videos")
+    write_video(videos / NASTY, (frame.pixels for frame in tssl.read_frames(videos / "rise/rise_00.mp4")))
+    pictures = [
+        frame.pixels for clip in sorted(videos.glob("*/*_01.mp4")) for frame in tssl.read_frames(clip)
+    ]
+    with av.open(videos / "long.avi", "w") as container:
+        stream = container.add_stream("ffv1", 5, width=48, height=48)
+        for number, pixels in enumerate(pictures[:120]):
+            pixels = np.vstack([np.full_like(pixels[:12], 2 * number), pixels[12:]])  # its top is a clock
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    cache = tssl.extract(videos, folder / "cache", like=finished / "cache").cache
+    tssl.build_index(cache, folder / "index", finished / "head")
+    shutil.copy(finished / "report.html", folder)
+    (videos / "fall/fall_00.mp4").rename(folder / "gone.mp4")
+    return folder

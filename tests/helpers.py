@@ -1,5 +1,9 @@
+import re
 import signal
+import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import cv2
@@ -17,6 +21,7 @@ from tssl.encoders.info import EncoderInfo
 from tssl.video.writer import write_video
 
 TINY_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 2}
+NASTY = "<img src=x onerror=alert(1)> & é #?.avi"
 SMALL_HEAD = {"width": 32, "layers": 1, "batch": 16}
 
 
@@ -103,6 +108,17 @@ def command(capsys, *arguments):
             main()
     captured = capsys.readouterr()
     return SimpleNamespace(code=exit.value.code or 0, out=captured.out, err=captured.err)
+
+
+@contextmanager
+def served(index, *options):
+    """Yield the process of `tssl serve`, and its address."""
+    serving = [Path(sys.executable).with_name("tssl"), "serve", "--index", index, "--port", "0", *options]
+    with subprocess.Popen(serving, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield server, re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
+        finally:
+            server.terminate()
 
 
 def save_swin(folder):

@@ -26,10 +26,10 @@ from .report.discover import discover as discover
 from .report.evaluate import evaluate as evaluate
 from .search.build import build_index as build_index
 from .search.duplicates import find_duplicates as find_duplicates
-from .search.index import Query as Query
 from .search.index import VideoIndex as VideoIndex
 from .search.index import retrieve as retrieve
 from .search.index import retrieve_text as retrieve_text
+from .search.queries import Query as Query
 from .temporal.batches import ClipBatches as ClipBatches
 from .temporal.head import Head as Head
 from .temporal.settings import TemporalSettings as TemporalSettings

@@ -32,6 +32,7 @@ _MAKERS = {
     "model": "fit",
     "discovery": "discover",
     "clips": "cut",
+    "workbench": "serve",
 }
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from tssl._core.errors import TsslError
 from tssl._core.text import read_text
 from tssl.datasets.official import Annotations, matching_lines
-from tssl.datasets.table import Row, column_rows, seconds_of
+from tssl.datasets.sheet import column_rows
+from tssl.datasets.table import Row, seconds_of
 
 _JIGSAWS_FPS = 30
 _POINT_SECONDS = 0.5  # the length that an event without one is given

@@ -9,7 +9,8 @@ from typing import Any
 
 from tssl._core.errors import TsslError
 from tssl._core.text import read_text
-from tssl.datasets.table import Row, column_rows
+from tssl.datasets.sheet import column_rows
+from tssl.datasets.table import Row
 from tssl.video.sources import find_videos, has_video_suffix
 
 NTU_TRAIN_PEOPLE = frozenset([1, 2, 4, 5, 8, 9, *range(13, 20), 25, 27, 28, 31, 34, 35, 38])

@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from posixpath import normpath, splitext
@@ -14,7 +14,8 @@ from posixpath import normpath, splitext
 from tssl._core.artefact import PathLike
 from tssl._core.errors import TsslError
 from tssl._core.progress import Progress
-from tssl._core.text import FORMULA_SIGNS, inert, read_text, some
+from tssl._core.text import inert, some
+from tssl.datasets.sheet import column_rows
 from tssl.metrics.names import leak_sentences
 from tssl.video.sources import VIDEO_SUFFIXES
 
@@ -22,7 +23,6 @@ COLUMNS = ("video", "label", "split", "group", "gait", "start", "end")
 _WRITTEN = ("video", "start", "end", "label", "score", "split", "group", "gait")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= {"val": "val", "valid": "val", "validation": "val"}
-_HEADER_LINES = 50
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):(?=[0-5]?\d(?!\d)))?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d\d?)?)")
 _CLIP_TIMES = re.compile(r"(?<=^[\w-]{11})_\d{6}_\d{6}$")
 
@@ -65,54 +65,6 @@ def split_clash(first: Row, second: Row) -> str:
     return f"in both {first.split} and {second.split}" if first.split != second.split else ""
 
 
-def _clean(cell: str) -> str:
-    cell = unicodedata.normalize("NFC", cell.strip())
-    return cell[1:] if cell[:1] == "'" and cell[1:2] in FORMULA_SIGNS else cell  # undoes `inert`
-
-
-def column_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row's line number and known columns. The header is the first line that has `columns[0]`."""
-    lines = io.StringIO(read_text(path)).readlines()
-    try:
-        for skipped, line in enumerate(lines[:_HEADER_LINES]):
-            for separator in ",;\t|":
-                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                header = [cell.strip().lower() for cell in cells]
-                if columns[0] in header and sum(map(bool, header)) > 1:
-                    yield from _body(path, lines[skipped + 1 :], skipped + 1, header, separator, columns)
-                    return
-    except csv.Error as error:
-        raise TsslError(f"{path} is not valid CSV ({error}); look for a quote that is not closed") from None
-    raise TsslError(
-        f"{path} has no header with a `{columns[0]}` column; start it with {','.join(columns[:3])}"
-    )
-
-
-def _body(
-    path: Path, lines: list[str], offset: int, header: list[str], separator: str, columns: Sequence[str]
-) -> Iterator[tuple[int, dict[str, str]]]:
-    if repeated := [name for name in columns if header.count(name) > 1]:
-        raise TsslError(f"{path} has two `{repeated[0]}` columns; keep one")
-    indices = {name: header.index(name) for name in columns if name in header}
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    for raw in reader:
-        cells, line = [_clean(cell) for cell in raw], offset + reader.line_num
-        if any("\n" in cells[index] for index in indices.values() if index < len(cells)):
-            raise TsslError(
-                f"{path}, before line {line + 1}: a value spans lines; look for a quote that is not closed"
-            )
-        if any(cells[len(header) :]):
-            raise TsslError(
-                f"{path}, line {line}: more cells than the header has; quote values that hold {separator!r}"
-            )
-        cells += [""] * (len(header) - len(cells))
-        row = {name: cells[index] for name, index in indices.items()}
-        if separator != ",":  # such files come from places that write a decimal comma
-            row |= {name: row[name].replace(",", ".") for name in row.keys() & {"start", "end"}}
-        if any(row.values()) and any(value.lower() != name for name, value in row.items()):  # not a header
-            yield line, row
-
-
 def seconds_of(text: str, where: str) -> float:
     """Read a time in seconds, or as m:ss.s or h:mm:ss.s."""
     if not (found := _TIME.fullmatch(text)):
@@ -132,10 +84,14 @@ def _times(cells: dict[str, str], where: str) -> tuple[float | None, float | Non
     return start, end
 
 
-def read_table(path: PathLike, needs_splits: bool = True) -> list[Row]:
-    """Read a CSV with `video`, `label`, and `split`, `group` or both. A table of intervals needs neither."""
-    path, rows, firsts, wholes = Path(path), dict[Row, None](), dict[str, Row](), dict[str, Row]()
-    for line, cells in column_rows(path, COLUMNS):
+def video_name(cell: str) -> str:
+    return normpath(cell.replace("\\", "/"))
+
+
+def checked_rows(path: Path, read: Iterable[tuple[int, dict[str, str]]], needs_splits: bool) -> Iterator[Row]:
+    """Turn the numbered lines of a table into rows, repeated ones too."""
+    firsts, wholes = dict[str, Row](), dict[str, Row]()
+    for line, cells in read:
         where, split = f"{path}, line {line}", cells.get("split")
         if needs_splits and not cells.keys() & {"split", "group", "start", "end"}:
             raise TsslError(f"{path} has neither a `split` nor a `group` column; add one")
@@ -143,7 +99,7 @@ def read_table(path: PathLike, needs_splits: bool = True) -> list[Row]:
             raise TsslError(f"{where}: the video is empty; fill it in or delete the row")
         if split is not None and split.lower() not in _SPLITS:
             raise TsslError(f"{where}: the split is {split!r}; write train, val or test")
-        video, label = normpath(cells["video"].replace("\\", "/")), cells.get("label", "")
+        video, label = video_name(cells["video"]), cells.get("label", "")
         about = _SPLITS[split.lower()] if split else "", cells.get("group") or video, cells.get("gait", "")
         row = Row(video, label, *about, *_times(cells, where), line=line)
         other = firsts.setdefault(video, row)
@@ -153,8 +109,13 @@ def read_table(path: PathLike, needs_splits: bool = True) -> list[Row]:
         ):
             clash = split_clash(other, row) or "listed with another label or group"
             raise TsslError(f"{where}: {video} is {clash}; keep one")
-        rows[row] = None
-    if not rows:
+        yield row
+
+
+def read_table(path: PathLike, needs_splits: bool = True) -> list[Row]:
+    """Read a CSV with `video`, `label`, and `split`, `group` or both. A table of intervals needs neither."""
+    path = Path(path)
+    if not (rows := dict.fromkeys(checked_rows(path, column_rows(path, COLUMNS), needs_splits))):
         raise TsslError(f"{path} has a header and no rows; add a row for each video")
     return list(rows)
 
@@ -187,23 +148,20 @@ def _tails(key: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def match_rows(
-    table: PathLike, video_ids: Sequence[str], progress: Progress, needs_splits: bool = True
-) -> list[Row]:
-    """Return the table's rows that have a video, renamed to that video's id and sorted by it.
+def match_names(names: Collection[str], video_ids: Iterable[str], table: PathLike) -> dict[str, str]:
+    """Map video ids to their names in a table.
 
-    A row matches its exact id or, failing that, the one video that differs only in its extension or in
-    leading folders. Rows without a video are reported.
+    A name matches its exact id or, failing that, the one video that differs only in its extension or in
+    leading folders.
     """
-    rows, exact = by_video(read_table(table, needs_splits)), set(video_ids)
-    matched = {name: name for name in rows if name in exact}  # a video's id to its name in the table
-    loose = [name for name in rows if name not in exact]
+    exact = set(video_ids)
+    matched = {name: name for name in names if name in exact}
+    loose = [name for name in names if name not in exact]
     by_key, by_tail = defaultdict(list), defaultdict(list)
     for video in exact - matched.keys() if loose else ():
         by_key[_key(video)].append(video)
         for tail in _tails(_key(video)):
             by_tail[tail].append(video)
-    missing = []
     for name in loose:
         key = _key(name)
         key = key if key in by_tail else _CLIP_TIMES.sub("", key)  # some copies of Kinetics leave them out
@@ -215,11 +173,19 @@ def match_rows(
             raise TsslError(f"{table}: two rows mean the video {found[0]}; keep one, or write whole ids")
         if found:
             matched[found[0]] = name
-        else:
-            missing.append(name)
+    return matched
+
+
+def match_rows(
+    table: PathLike, video_ids: Sequence[str], progress: Progress, needs_splits: bool = True
+) -> list[Row]:
+    """Return the table's rows that have a video, renamed to its id and sorted by it. Others are reported."""
+    rows = by_video(read_table(table, needs_splits))
+    named = set((matched := match_names(rows, video_ids, table)).values())
+    missing = [name for name in rows if name not in named]
     if not matched:
         have = f"ids look like {video_ids[0]!r}" if video_ids else "there are none"
-        raise TsslError(f"no row of {table} names one of the videos: it has {loose[0]!r}, and {have}")
+        raise TsslError(f"no row of {table} names one of the videos: it has {missing[0]!r}, and {have}")
     if missing:
         progress.note(
             f"{sum(len(rows[name]) for name in missing):,} of {sum(map(len, rows.values())):,} rows "

@@ -83,9 +83,16 @@ class Outcome:
             scores |= {f"gait_{name}_all_views": score for name, score in self.gait["all_views"].items()}
         return scores
 
+    @cached_property
+    def groups(self) -> np.ndarray:
+        return np.array([self.protocol.rows[row].group for row in self.protocol.query_indices])
+
+    def mean(self, metric: str, times: np.ndarray) -> float:
+        """Return a score in which each query counts so many `times`."""
+        return 100 * self.hits[metric] @ times / times.sum()
+
     def intervals(self) -> dict[str, list[float]]:
-        groups = np.array([self.protocol.rows[row].group for row in self.protocol.query_indices])
-        hits = 100.0 * np.stack(list(self.hits.values()))
+        groups, hits = self.groups, 100.0 * np.stack(list(self.hits.values()))
         found = metrics.interval(lambda weights: hits @ weights / weights.sum(), groups, len(groups))
         intervals = dict(zip(self.hits, found.tolist(), strict=True))
         if self.protocol.labels[2]:

@@ -1,7 +1,10 @@
 """These functions score each feature by retrieval and a linear probe, and look for leaks."""
 
+from collections.abc import Callable
 from itertools import compress
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tssl._core.artefact import PathLike
 from tssl._core.errors import TsslError
@@ -16,7 +19,7 @@ from tssl.features.readout import cache_components
 from tssl.features.spans import Components
 from tssl.labelling.names import Names
 from tssl.labelling.validation import HeldOut, Recordings, TimelineOutcome, labelled_rows
-from tssl.metrics.classification import mean_average_precision, precision_at, top_hits
+from tssl.metrics.classification import interval, mean_average_precision, precision_at, top_hits
 from tssl.metrics.names import leak_sentences
 from tssl.temporal.head import Head
 from tssl.temporal.objective import pretext_scores
@@ -28,7 +31,18 @@ class Evaluation(NamedTuple):
     scores: dict[str, Any]
     protocol: Protocol
     components: Components  # of the protocol's rows, unless those are intervals
-    timelines: TimelineOutcome | None  # of the fused feature, if they are
+    outcomes: dict[str, Outcome | TimelineOutcome]  # by feature
+    without_head: Callable[[], Outcome | TimelineOutcome]  # scores what is fused if there is no head
+
+
+def gain(better: Outcome | TimelineOutcome, base: Outcome | TimelineOutcome, metric: str) -> list[float]:
+    """Return a score's gain and its 95% interval. Both sides are resampled alike, which narrows that."""
+
+    def difference(times: np.ndarray) -> float:
+        return better.mean(metric, times) - base.mean(metric, times)
+
+    count = len(better.groups)
+    return [float(difference(np.ones(count))), *interval(difference, better.groups, count, -100).tolist()]
 
 
 def held_out_pretext(head: Head, cache: FeatureCache, video_ids: list[str]) -> dict[str, Any]:
@@ -77,7 +91,7 @@ def score_features(
     progress: Progress,
 ) -> Evaluation:
     protocol = make_protocol(labelled_rows(cache, dataset, progress, background), dataset)
-    mixes, timelines = feature_mixes(head, cache), None
+    mixes = feature_mixes(head, cache)
     outcomes: dict[str, Outcome | TimelineOutcome] = {}
     if has_intervals(protocol.rows):
         recordings = Recordings.read(cache, protocol.rows, head, protocol.withheld, progress)
@@ -86,9 +100,7 @@ def score_features(
             if name == "drift":  # the model sees change by itself
                 outcomes[name] = outcomes["static"]
             else:
-                outcomes[name] = timelines = TimelineOutcome.of(
-                    recordings.of_feature(name), protocol, 0, progress
-                )
+                outcomes[name] = TimelineOutcome.of(recordings.of_feature(name), protocol, 0, progress)
     else:
         components, (classes, _, multi_label) = (
             cache_components(cache, protocol.video_ids, head, progress),
@@ -117,4 +129,12 @@ def score_features(
         "tokens": cache.fingerprint(protocol.video_ids),
         "head": head and head.manifest["weights"],
     }
-    return Evaluation(result | count_leaks(cache, protocol, head, progress), protocol, components, timelines)
+
+    def without_head() -> Outcome | TimelineOutcome:
+        if has_intervals(protocol.rows):
+            return TimelineOutcome.of(recordings.of_feature("headless"), protocol, 0, progress)
+        plain, mix = cache_components(cache, protocol.video_ids, None, progress), feature_mixes(None, cache)
+        return Outcome.of(plain, mix["fused"], protocol, pick_device(device))
+
+    result |= count_leaks(cache, protocol, head, progress)
+    return Evaluation(result, protocol, components, outcomes, without_head)

@@ -50,7 +50,12 @@ def cut(
         paths = {source.id: source.path for source in find_videos(videos)}
     if not has_intervals(rows := match_rows(dataset, list(paths), progress, needs_splits=False)):
         raise TsslError(f"{dataset} has no interval; give it `start` and `end` columns, in seconds")
-    out, clips = Path(out), {_name(row): row for row in rows if row.end is not None}
+    return cut_rows(paths, [row for row in rows if row.end is not None], Path(out), dataset, progress)
+
+
+def cut_rows(paths: dict[str, Path], rows: list[Row], out: Path, table: PathLike, progress: Progress) -> Cuts:
+    """Write a clip for each row. `paths` has their videos, and `table` names where the rows are from."""
+    clips = {_name(row): row for row in rows}
     claim_folder(
         out, "clips", key=(key := fingerprint([(name, str(paths[row.video])) for name, row in clips.items()]))
     )
@@ -75,7 +80,7 @@ def cut(
         for (name, row), cause in zip(clips.items(), pool.map(write, clips, buffersize=cores), strict=True):
             if cause:
                 result.skipped[name] = cause
-                progress.note(f"Skipped line {row.line} of {dataset}: {cause}")
+                progress.note(f"Skipped line {row.line} of {table}: {cause}")
             else:
                 result.rows.append(Row(name, row.label, row.split, row.group))
             phase.advance()

@@ -134,11 +134,12 @@ def fit(
             raise TsslError(f"{out} holds another model; choose a new folder, or replace it with --overwrite")
         return Model.load(out, head, device)
     protocol = _protocol(rows, folds, dataset)
+    steps = {}
     if timeline:
         withheld = {row.video for row in listed} - {row.video for row in rows}
-        weights, fields = _timeline(
-            Recordings.read(cache, rows, head, withheld, progress), protocol, seed, progress
-        )
+        recordings = Recordings.read(cache, rows, head, withheld, progress)
+        weights, fields = _timeline(recordings, protocol, seed, progress)
+        steps = {cache.fingerprint([video]): own for video, own in recordings.steps.items()}
     else:
         weights, fields = _probe(cache, head, protocol, pick_device(device), progress)
     if scores := fields.get("scores"):
@@ -146,4 +147,4 @@ def fit(
     fields = {"temperature": 1.0, "scores": None} | fields | {"key": key, "timeline": timeline}
     trained_on = sorted({cache.digest(row.video) for row in rows})
     write_model(out, cache, head, weights, **fields, trained_on=trained_on)
-    return Model.load(out, head, device)
+    return replace(Model.load(out, head, device), steps=steps)

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,6 +31,7 @@ from tssl.datasets.predictions import Predictions
 from tssl.extraction.extract import extract
 from tssl.features.fusion import Fusion
 from tssl.features.readout import cache_components, load_head
+from tssl.features.spans import Components
 from tssl.features.steps import StepReader
 from tssl.labelling.probe import VideoProbe
 from tssl.labelling.timeline import TimelineModel, interval_rows
@@ -65,6 +67,8 @@ class Model:
     weights: dict[str, np.ndarray] = field(repr=False)
     head: Head | None = field(repr=False)
     device: str = "auto"
+    # These are the steps that `fit` has just read, by the fingerprint of their video and its cache.
+    steps: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -92,26 +96,36 @@ class Model:
         """Return the cross-validated scores, unless there was no cross-validation."""
         return self.manifest["scores"]
 
-    def _of_cache(self, cache: FeatureCache, progress: Progress) -> Predictions:
-        manifest, videos = self.manifest, cache.check_filled().video_ids
-        cache.spec.check_serves(manifest, self.path, "model", cache.path)
-        if manifest["timeline"]:
-            model, rows = TimelineModel.of(self.weights), []
-            read = StepReader(self.weights, self.head).read(cache, videos, progress)
-            for (video, steps), duration in zip(read, cache.durations.tolist(), strict=True):
-                timeline, logits = model(steps)
-                rows += interval_rows(
-                    video, duration, timeline, logits / manifest["temperature"], self.labels
-                )
-            return Predictions(rows, {})
+    def _timelines(self, cache: FeatureCache, progress: Progress) -> Predictions:
+        model, rows, durations = TimelineModel.of(self.weights), [], cache.durations_by_video()
+        keys = {video: cache.fingerprint([video]) for video in durations} if self.steps else {}
+        known = {video: self.steps[key] for video, key in keys.items() if key in self.steps}
+        others = [video for video in durations if video not in known]
+        read = StepReader(self.weights, self.head).read(cache, others, progress) if others else ()
+        for video, steps in chain(known.items(), read):
+            timeline, logits = model(steps)
+            logits = logits / self.manifest["temperature"]
+            rows += interval_rows(video, durations[video], timeline, logits, self.labels)
+        return Predictions(sorted(rows, key=lambda row: row.video), {})
+
+    def of_components(self, videos: list[str], components: Components) -> Predictions:
+        """Label whole videos whose components have been read."""
+        manifest = self.manifest
         probe = VideoProbe(
             Fusion(manifest["mix"], self.weights), self.weights["layer"], manifest["multi_label"]
         )
-        logits = probe(cache_components(cache, videos, self.head, progress)) / manifest["temperature"]
+        logits = probe(components) / manifest["temperature"]
         chances = expit(logits) if probe.multi_label else softmax(logits, axis=1)
         return Predictions.of_videos(
             dict(zip(videos, chances, strict=True)), self.labels, probe.multi_label, {}
         )
+
+    def _of_cache(self, cache: FeatureCache, progress: Progress) -> Predictions:
+        videos = cache.check_filled().video_ids
+        cache.spec.check_serves(self.manifest, self.path, "model", cache.path)
+        if self.manifest["timeline"]:
+            return self._timelines(cache, progress)
+        return self.of_components(videos, cache_components(cache, videos, self.head, progress))
 
     def predict(self, videos: PathLike | FeatureCache, progress: Progress = SILENT) -> Predictions:
         """Label a cache, or videos. Those are extracted as the model's cache was, into a temporary one."""

@@ -124,7 +124,6 @@ def label_index(index: VideoIndex, labels: list[str], timeline_of: str | None) -
         words, duration = index.text_moments, index.duration(timeline_of)
         windows = words.store.vectors(words.rows_of(timeline_of))
         return names.of_timelines([(timeline_of, duration, *names.timeline(windows, words.window, duration))])
-    words, fused = index.text_videos, index.videos
-    rows = np.array([words.positions[video] for video in index.video_ids])
-    vectors = fused.store.vectors(words.rows_in(fused, rows)) * np.sqrt(fused.scales(None))
-    return names.of_videos(index.video_ids, names.logits(words.store.vectors(rows), vectors))
+    words, videos = index.text_videos, index.video_ids
+    vectors = words.store.vectors(np.array([words.positions[video] for video in videos]))
+    return names.of_videos(videos, names.logits(vectors, index.videos.fused(index.stored_vectors(videos))))

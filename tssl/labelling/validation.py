@@ -76,11 +76,10 @@ class Recordings:
         return cls(reader, steps, durations, sorted({row.label for row in rows}))
 
     def of_feature(self, feature: str) -> Self:
-        """Keep the components of a feature. Drift has the same as static."""
-        static = np.array(self.reader.components) == "static"
-        kept = {"fused": static | True, "temporal": ~np.isin(self.reader.components, APPEARANCE)}.get(
-            feature, static
-        )
+        """Keep the components of a feature, or all that are "headless". Drift has the same as static."""
+        left_out = {"fused": (), "temporal": APPEARANCE, "headless": ("order", "change")}.get(feature)
+        names = np.array(self.reader.components)
+        kept = names == "static" if left_out is None else ~np.isin(names, left_out)
         return replace(self, steps={video: steps[:, kept] for video, steps in self.steps.items()})
 
     def models(
@@ -174,26 +173,29 @@ class TimelineOutcome:
         return {name: np.array([scores[name] for scores in each]) for name in each[0]}
 
     @cached_property
-    def _groups(self) -> np.ndarray:
+    def groups(self) -> np.ndarray:
         return np.array([video.truth[0].group for video in self.videos])
 
     def _means(self, times: np.ndarray) -> np.ndarray:
         """Average each score over a group's videos, then over groups. A video counts so many `times`."""
-        sizes = Counter(self._groups.tolist())
-        weights = times / [sizes[group] for group in self._groups.tolist()]
+        sizes = Counter(self.groups.tolist())
+        weights = times / [sizes[group] for group in self.groups.tolist()]
         return np.stack(list(self._scores.values())) @ weights / weights.sum()
+
+    def mean(self, metric: str, times: np.ndarray) -> float:
+        return self._means(times)[list(self._scores).index(metric)]
 
     def scores(self) -> dict[str, float]:
         return dict(zip(self._scores, self._means(np.ones(len(self.videos))).tolist(), strict=True))
 
     def intervals(self) -> dict[str, list[float]]:
-        ranges = classification.interval(self._means, self._groups, len(self.videos))
+        ranges = classification.interval(self._means, self.groups, len(self.videos))
         return dict(zip(self._scores, ranges.tolist(), strict=True))
 
     def by_group(self) -> dict[str, dict[str, float]]:
         return {
-            group: dict(zip(self._scores, self._means(self._groups == group).tolist(), strict=True))
-            for group in np.unique(self._groups).tolist()
+            group: dict(zip(self._scores, self._means(self.groups == group).tolist(), strict=True))
+            for group in np.unique(self.groups).tolist()
         }
 
     def _confusion(self) -> np.ndarray:

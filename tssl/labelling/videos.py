@@ -42,6 +42,17 @@ def _remoteness(vectors: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(1 - cosines[:, 1:].mean(1), 1e-3))
 
 
+def _standing_out(name: str, values: np.ndarray) -> np.ndarray:
+    excess = values - np.median(values)
+    deviation = max(_FLOORS[name], 1.4826 * np.median(np.abs(excess)))  # the median's estimate of it
+    return (np.abs(excess) if name == "length" else excess) / deviation
+
+
+def odd_looks(vectors: np.ndarray) -> np.ndarray:
+    """Return the one measure of `oddness` that needs no cache."""
+    return _standing_out("looks", _remoteness(vectors)) if len(vectors) >= 3 else np.zeros(len(vectors))
+
+
 def oddness(
     vectors: np.ndarray, steps: Mapping[str, np.ndarray], durations: np.ndarray, idle_seconds: Sequence[float]
 ) -> tuple[np.ndarray, list[str]]:
@@ -54,10 +65,6 @@ def oddness(
         "length": np.log(durations + 0.1),
         "idle time": idle_seconds / (durations + 0.1),
     }
-    scores = {}
-    for name, values in measures.items():
-        excess = values - np.median(values)
-        deviation = max(_FLOORS[name], 1.4826 * np.median(np.abs(excess)))  # the median's estimate of it
-        scores[name] = (np.abs(excess) if name == "length" else excess) / deviation
+    scores = {name: _standing_out(name, values) for name, values in measures.items()}
     stacked = np.stack(list(scores.values()))
     return stacked.max(0), [list(scores)[index] for index in stacked.argmax(0)]

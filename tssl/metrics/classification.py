@@ -87,7 +87,9 @@ def fitted_temperature(logits: np.ndarray, truth: np.ndarray, multi_label: bool,
     return min(np.geomspace(1 / 8, 8, 37).tolist(), key=loss)
 
 
-def interval(score: Callable[[np.ndarray], np.ndarray | float], groups: np.ndarray, cells: int) -> np.ndarray:
+def interval(
+    score: Callable[[np.ndarray], np.ndarray | float], groups: np.ndarray, cells: int, least: float = 0
+) -> np.ndarray:
     """Return the 95% interval [..., 2] of `score(row_weights)`, by resampling whole groups of rows.
 
     `cells` is the cost of one call. If too few resamples are affordable to estimate the percentiles, the
@@ -102,4 +104,4 @@ def interval(score: Callable[[np.ndarray], np.ndarray | float], groups: np.ndarr
     if resamples == _RESAMPLES:
         return np.percentile(values, [2.5, 97.5], axis=0).T
     centre, margin = score(np.ones(len(groups))), 1.96 * values.std(axis=0, ddof=1)
-    return np.clip(np.stack([centre - margin, centre + margin], axis=-1), 0, 100)
+    return np.clip(np.stack([centre - margin, centre + margin], axis=-1), least, 100)

@@ -15,6 +15,7 @@ from matplotlib.patches import Patch
 
 from tssl.datasets.folds import VALIDATION
 from tssl.datasets.table import Row
+from tssl.labelling.atlas import tsne
 from tssl.metrics.names import heading
 
 _MAX_NAMED, _MAX_RIBBONS = 40, 60
@@ -110,15 +111,10 @@ def ribbons(timelines: Mapping[str, list[list[Row]]]) -> bytes:
 
 def embedding_maps(vectors: dict[str, np.ndarray], labels: list[str]) -> bytes:
     """Draw a t-SNE map of each feature. The 30 commonest labels get their own marks; the rest are grey."""
-    from sklearn.manifold import TSNE
-    from sklearn.metrics import euclidean_distances
-
     figure, palette = Figure((11, 5), layout="constrained"), colormaps["tab10"]
     common = sorted(label for label, _ in Counter(filter(None, labels)).most_common(30))
     for axes, (name, rows) in zip(figure.subplots(1, len(vectors)), vectors.items(), strict=True):
-        mapper = TSNE(perplexity=min(30, (len(rows) - 1) / 3), max_iter=400, init="random", random_state=0)
-        # Its own neighbour search calls OpenBLAS inside OpenMP, which may hang once PyTorch is loaded.
-        points = mapper.set_params(metric="precomputed").fit_transform(euclidean_distances(rows))
+        points = tsne(rows)
         axes.scatter(*points[~np.isin(labels, common)].T, s=12, color="0.6")
         marks = []
         for n, label in enumerate(common):

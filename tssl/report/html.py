@@ -26,6 +26,9 @@ th, td { padding: 4px 12px; text-align: right; border-bottom: 1px solid #ddd }
 figure { margin: 4px 0 8px; padding-left: 6px; border-left: 4px solid #ccc }
 figcaption { font-size: 12px; overflow: hidden; text-overflow: ellipsis; white-space: nowrap }
 .gallery figure { display: inline-block; width: 362px; margin-right: 6px }
+.summary { padding: 1px 1em; border-left: 4px solid #2a6fd6; background: #f2f6fd; font-size: 16px }
+.wide { overflow-x: auto } .near { min-width: 720px } figure { max-width: 100%; box-sizing: border-box }
+p, h1 { overflow-wrap: anywhere }
 .same { border-color: #2a8f4a } .other { border-color: #d9534f }
 """
 
@@ -44,7 +47,8 @@ def image(data: bytes, kind: str, alt: str) -> str:
 def table(header: Iterable[str], rows: Iterable[Iterable[str]], style: str = "") -> str:
     """Return an HTML table. The header is escaped here, but the cells must be HTML already."""
     body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
-    return f'<table class="{style}"><tr>{"".join(f"<th>{escape(h)}</th>" for h in header)}</tr>{body}</table>'
+    names = "".join(f"<th>{escape(name)}</th>" for name in header)
+    return f'<div class="wide"><table class="{style}"><tr>{names}</tr>{body}</table></div>'
 
 
 def figure(picture: str, text: str, style: str = "") -> str:
@@ -70,6 +74,7 @@ def strips(cache: FeatureCache, rows: Iterable[Row]) -> dict[Row, str]:
 
 
 def write_page(path: PathLike, title: str, parts: Iterable[str]) -> None:
-    start = f'{_START}<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>'
+    start = f'{_START}<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    start += f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>"
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     write_file(Path(path), "\n".join([start, *parts]).encode(errors="backslashreplace"))

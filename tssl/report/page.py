@@ -15,7 +15,7 @@ from tssl.features.fusion import feature_mixes, fuse
 from tssl.features.readout import cache_components
 from tssl.labelling.validation import TimelineOutcome
 from tssl.metrics.names import heading, leak_sentences, names_sentence, pretext_text, score_keys
-from tssl.report import figures
+from tssl.report import figures, summary
 from tssl.report.html import check_target, figure, image, strips, table, write_page
 from tssl.search.store import VectorStore
 from tssl.temporal.head import Head
@@ -30,17 +30,31 @@ def _scores(scores: dict[str, Any]) -> Iterator[str]:
         return text + " <small>({:.0f} to {:.0f})</small>".format(*span) if span else text
 
     features = list(scores["features"])
-    yield f"<h2>Scores</h2><p>{escape(scores['protocol'])}. Percent, with 95% intervals.</p>"
-    rows = ([escape(heading(key)), *(cell(f, key) for f in features)] for key in scores["features"]["fused"])
-    yield table(["", *features], rows)
+    yield f"<h2>Scores</h2><p>{escape(scores['protocol'])}. The figures are percentages. In brackets is the"
+    yield "95% interval: the range that other videos of this kind might give. Each column is a feature, which"
+    yield "is one way to turn a video into numbers:</p><ul>"
+    yield from (f"<li><b>{name}</b> is {escape(summary.FEATURES[name])}.</li>" for name in features)
+    rows = (
+        [
+            f"{escape(heading(key))}<br><small>{summary.meaning(key)}</small>",
+            *(cell(f, key) for f in features),
+        ]
+        for key in scores["features"]["fused"]
+    )
+    yield "</ul>" + table(["", *features], rows)
     if (pretext := scores.get("pretext", {})).get("videos"):
-        yield f"<p>On {pretext['videos']:,} unseen query videos: {escape(pretext_text(pretext))}.</p>"
+        yield f"<p>On {pretext['videos']:,} unseen query videos: {escape(pretext_text(pretext))}."
+        yield f"{summary.PRETEXT}</p>"
     if "names" in scores:
-        yield f"<p>{escape(names_sentence(scores['names']))}</p>"
+        yield f"<p>{escape(names_sentence(scores['names']))}"
+        if "p10" in scores["names"]:
+            yield "Top-1 and top-5 count a right guess among so many. mAP says how well a search by each name"
+            yield "ranks its class first, and P@10 is the share of its first 10 results that are right.</p>"
     yield from (f"<p><b>{sentence}</b></p>" for sentence in leak_sentences(scores))
     if "confusion" in scores:
         unit = "seconds" if "accuracy" in scores["features"]["fused"] else "videos"
-        yield f"<h2>Confusion</h2><p>What the fused feature's model takes each class for, in {unit}.</p>"
+        yield f"<h2>Confusion</h2><p>What the fused feature's model takes each class for, in {unit}."
+        yield "A row is a true class, so whatever lies off the diagonal is a mistake.</p>"
         matrix = figures.confusion(scores["confusion"]["fused"], scores["classes"])
         yield image(matrix, "png", "confusion matrix")
 
@@ -105,18 +119,30 @@ def write_report(
     mixes, rng = feature_mixes(head, cache), np.random.default_rng(0)
     vectors = {name: fuse(components, mixes[name], gallery) for name in ("static", "fused")}
     about = "{videos:,} videos, {frames:,} frames; {encoder} in {precision}".format(**cache.info())
-    parts = [f"<p>{escape(about)}.</p>", *(_scores(scored.scores) if scored else ())]
-    parts += _timelines(scored.timelines, scored.scores) if scored and scored.timelines else ()
+    opening = "".join(f"<p>{escape(text)}</p>" for text in summary.sentences(head, scored))
+    parts = [f'<div class="summary">{opening}</div>', f"<p><small>{escape(about)}.</small></p>"]
+    parts += _scores(scored.scores) if scored else ()
+    if scored and isinstance(timelines := scored.outcomes["fused"], TimelineOutcome):
+        parts += _timelines(timelines, scored.scores)
     if head is not None and (head.path / METRICS).is_file():
         history = list(map(json.loads, (head.path / METRICS).read_text().splitlines()))
         curves = figures.curves(history, score_keys(head.pretext["train"]))
-        parts += ["<h2>Training the head</h2>", image(curves, "png", "training curves")]
+        parts += [
+            "<h2>Training the head</h2><p>The head is the small model that tssl trains on the cache.",
+            "" if scored and scored.scores.get("pretext", {}).get("videos") else summary.PRETEXT,
+            "The loss should fall and the scores rise. If they do so only on the train videos, and not on",
+            "the unseen ones that were held out, the head has learned those by heart.</p>",
+        ]
+        parts += [image(curves, "png", "training curves")]
     if len(rows) >= 5:
         some = rng.permutation(len(rows))[:_MAPPED]
         labels = [rows[row].label.partition("|")[0] for row in some]
         maps = figures.embedding_maps({name: each[some] for name, each in vectors.items()}, labels)
-        parts += [f"<h2>Map</h2><p>t-SNE of {len(some):,} videos.</p>"]
+        parts += [f"<h2>Map</h2><p>Each point is one of {len(some):,} videos. t-SNE has placed alike ones"]
+        parts += ["together; the distances between groups mean little. Static is by looks alone, and fused"]
+        parts += ["by looks and motion.</p>"]
         parts += [image(maps, "png", "maps of the embeddings")]
-    parts += ["<h2>Neighbours</h2><p>Random queries. A video shows its first, middle and last frame.</p>"]
+    parts += ["<h2>Neighbours</h2><p>These are random videos, and what a search by each finds. A video shows"]
+    parts += ["its first, middle and last frame. The number is a cosine: 1 is the same, and 0 unrelated.</p>"]
     parts += [_neighbours(cache, rows, vectors, gallery, rng.permutation(queries)[:_QUERIES])]
     write_page(path, "tssl report", parts)

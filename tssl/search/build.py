@@ -149,6 +149,7 @@ def build_index(
     sources = {video: revision.source.path for video, revision in cache.catalogue.videos.items()}
     write_json(out / SOURCES, sources, indent=None)
     model = _write_model(out, cache, head, rebuild, progress)
-    origin = str(cache.path.absolute())  # only for messages
-    commit(options=options, layers=folders, building={}, model=model, cache=origin, **asdict(cache.spec))
+    origin = cache.path.resolve()
+    where = {"cache": str(origin), "beside_cache": origin == out.resolve().with_name("cache")}
+    commit(options=options, layers=folders, building={}, model=model, **where, **asdict(cache.spec))
     return VideoIndex(out, head, device, progress)

@@ -3,31 +3,33 @@
 from __future__ import annotations  # signatures name `Head`, which is too slow to import here
 
 import difflib
-import math
 import os
 import shlex
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Unpack, cast
 
 import numpy as np
 
-from tssl._core.artefact import PathLike, read_json, read_manifest
+from tssl._core.artefact import PathLike, is_kind, read_json, read_manifest
 from tssl._core.errors import SettingError, TsslError, check_range
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.spec import CacheSpec, TextSpec
-from tssl.cache.streams import FLOW, TEXT, TOKENS, covered_seconds
+from tssl.cache.streams import FLOW, TEXT, TOKENS, Tracks, covered_seconds
 from tssl.encoders.info import EncoderInfo
 from tssl.features.readout import load_head, span_components
 from tssl.features.windows import HOPS, window_counts, window_spans
 from tssl.features.words import Matcher
-from tssl.search.moments import QueryVectors, find_moments, query_windows
+from tssl.search.examples import refined_hits
+from tssl.search.moments import QueryVectors, find_moments, find_videos_like, query_windows
+from tssl.search.queries import Examples, Query, SearchOptions
 from tssl.search.subindex import Hit, SubIndex
 from tssl.search.words import WordSearch
-from tssl.video.sources import is_image
+from tssl.video.reader import as_video_error
+from tssl.video.sources import Source, is_image
 
 if TYPE_CHECKING:
     from tssl.extraction.query import QueryEmbedder
@@ -35,31 +37,6 @@ if TYPE_CHECKING:
 
 HEAD, ENCODER, SOURCES = "head", "encoder", "sources.json"
 LONG_SECONDS = 20.0  # from this length on, a video counts as a recording in which moments may recur
-
-
-@dataclass(frozen=True)
-class Query:
-    """A query is an indexed id or the path of a video or an image. A video may have a range in seconds."""
-
-    source: PathLike
-    start: float | None = None
-    end: float | None = None
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.span[0] < self.span[1]:
-            raise SettingError(f"a time range needs 0 <= start < end; got {self.start} to {self.end}")
-
-    @classmethod
-    def of(cls, query: PathLike | Query) -> Query:
-        return query if isinstance(query, Query) else cls(query)
-
-    @property
-    def span(self) -> tuple[float, float]:
-        return self.start or 0.0, math.inf if self.end is None else self.end
-
-    @property
-    def ranged(self) -> bool:
-        return (self.start, self.end) != (None, None)
 
 
 class VideoIndex:
@@ -72,7 +49,8 @@ class VideoIndex:
             raise TsslError(f"{path} is not finished; run `tssl index` again")
         self._model, self._lock = path / Path(self._manifest["model"]).name, threading.Lock()
         self.window: float = self._manifest["options"]["window"]
-        self.videos = self._subindex("videos")
+        self.videos, self._text_lock = self._subindex("videos"), threading.Lock()
+        self._tracks, self._embedded = lru_cache(2)(self._read_file), lru_cache(64)(self._embed_file)
 
     @classmethod
     def open(
@@ -123,6 +101,19 @@ class VideoIndex:
     def _sources(self) -> dict[str, str]:
         return read_json(self.path / SOURCES)
 
+    @property
+    def head_folder(self) -> Path | None:
+        """Return the folder of the index's own copy of its head, if it has one."""
+        return folder if (folder := self._model / HEAD).exists() else None
+
+    def find_cache(self) -> Path | None:
+        """Return the cache that this was built from: where it was, or beside it if they have been moved."""
+        beside = self.path.absolute().with_name("cache")
+        recorded = Path(self._manifest.get("cache", beside))
+        # A copy of a run's folder must not work on the original's cache.
+        order = (beside, recorded) if self._manifest.get("beside_cache", True) else (recorded, beside)
+        return next((path for path in order if is_kind(path, "cache")), None)
+
     def _position(self, video_id: str) -> int:
         if video_id not in self:
             close = difflib.get_close_matches(video_id, self.video_ids[:5000], n=1, cutoff=0)[0]
@@ -137,16 +128,16 @@ class VideoIndex:
         self._position(video_id)
         return Path(self._sources.get(video_id, video_id))
 
-    def _fused(self, stored: np.ndarray) -> np.ndarray:
-        return stored * np.sqrt(self.videos.scales(None))
-
     def vector(self, video_id: str) -> np.ndarray:
         """Return the fused feature of an indexed video."""
-        return self._fused(self.videos.store.vectors(np.array(self._position(video_id))))
+        return self.videos.fused(self.videos.store.vectors(np.array(self._position(video_id))))
+
+    def stored_vectors(self, video_ids: Sequence[str]) -> np.ndarray:
+        return self.videos.store.vectors(np.array(list(map(self._position, video_ids))))
 
     def embed(self, video: PathLike) -> np.ndarray:
         """Return the fused feature of any video file or folder of frames, made as the stored ones were."""
-        return self._fused(self._of_file(Query(video), self.videos).vectors[0])
+        return self.videos.fused(self._of_file(Query(video), self.videos).vectors[0])
 
     @cached_property
     def _spec(self) -> CacheSpec:
@@ -169,8 +160,7 @@ class VideoIndex:
         from tssl.extraction.query import QueryEmbedder
 
         spec = self._spec.as_read_by(self.videos.weights)
-        if self._head is None and (self._model / HEAD).exists():
-            self._head = load_head(self._model / HEAD, self._device)
+        self._head = self._head or load_head(self.head_folder, self._device)
         return QueryEmbedder(spec, self._model, self._device, self._progress)
 
     @property
@@ -204,16 +194,26 @@ class VideoIndex:
         self._check_text()
         return Matcher(cast(TextSpec, self._spec.text), self._progress)
 
-    def _of_file(self, query: Query, subindex: SubIndex) -> QueryVectors:
-        window = subindex.window
-        with self._lock:
-            tracks = self._embedder.tracks(Path(query.source), query.span)
-            start, by_flow = tracks[TOKENS].seconds[0], self._embedder.spec.settings.timed_by_flow
-            seconds = tracks[FLOW if by_flow else TOKENS].seconds
-            length = float(covered_seconds(max(0, seconds[-1] - start), len(seconds), by_flow))
-            offsets = query_windows(int(window_counts(np.array(length), window)))
-            components = span_components([(tracks, window_spans(start, window, offsets))], self._head)
+    def _read_file(self, path: Path, stamp: str, span: tuple[float, float]) -> Tracks:
+        return self._embedder.tracks(path, span)
+
+    def _embed_file(
+        self, path: Path, stamp: str, span: tuple[float, float], of_moments: bool
+    ) -> QueryVectors:
+        subindex, tracks = self.moments if of_moments else self.videos, self._tracks(path, stamp, span)
+        start, by_flow = tracks[TOKENS].seconds[0], self._embedder.spec.settings.timed_by_flow
+        seconds = tracks[FLOW if by_flow else TOKENS].seconds
+        length = float(covered_seconds(max(0, seconds[-1] - start), len(seconds), by_flow))
+        offsets = query_windows(int(window_counts(np.array(length), subindex.window)))
+        components = span_components([(tracks, window_spans(start, subindex.window, offsets))], self._head)
         return QueryVectors(subindex.fusion.weighted(components), offsets, length)
+
+    def _of_file(self, query: Query, subindex: SubIndex) -> QueryVectors:
+        """Embed a file. The latest are remembered until they change, so other options answer at once."""
+        with as_video_error(path := Path(query.source).absolute()):
+            stamp = Source("", path).stamp()
+        with self._lock:
+            return self._embedded(path, stamp, query.span, bool(subindex.window))
 
     def _of_id(self, video: str, query: Query, subindex: SubIndex) -> QueryVectors:
         """Return the stored vectors of an indexed video. A time range is rounded to the stored windows."""
@@ -252,8 +252,8 @@ class VideoIndex:
         text: str,
         k: int | None = 10,
         *,
-        like: Sequence[PathLike | Query] = (),
-        unlike: Sequence[PathLike | Query] = (),
+        like: Examples = (),
+        unlike: Examples = (),
         within: str | None = None,
         moments: bool | None = None,
         motion: float | None = None,
@@ -264,26 +264,32 @@ class VideoIndex:
         and `unlike` are examples of what is wanted and what is not. The rest is as in `retrieve_many`.
         """
         self._check_options(k, within, motion)
-        wanted, unwanted = (
-            list(map(Query.of, [q] if isinstance(q, str | os.PathLike | Query) else q))
-            for q in (like, unlike)
-        )
+        wanted, unwanted = Query.listed(like), Query.listed(unlike)
         if moments is None:
             moments = within is not None or any(query.ranged for query in (*wanted, *unwanted))
         by_windows = moments or self.window
         words, fused = (self.text_moments, self.moments) if by_windows else (self.text_videos, self.videos)
-        with self._lock:  # so that the first queries of a server load it only once
+        with self._text_lock:  # so that the first queries of a server load it only once
             matcher = self.matcher
         wordings = matcher.wordings(text)
         logits = matcher.logits(wordings, words.store.scores(wordings))
         examples = [[self._vectors(query, fused) for query in queries] for queries in (wanted, unwanted)]
         return WordSearch(words, fused, logits, examples[0], examples[1], motion).best(k, moments, within)
 
+    def _subindex_for(self, queries: list[Query], moments: bool | None, motion: float | None) -> SubIndex:
+        """Choose what a query and its examples are matched with."""
+        if not (any(map(self._suggests_moments, queries)) if moments is None else moments):
+            return self.videos
+        recurs = all(self._is_id(query) and self._recurs(os.fspath(query.source), query) for query in queries)
+        return (self.occurrences if recurs and motion is None else None) or self.moments
+
     def retrieve_many(
         self,
         queries: Sequence[PathLike | Query],
         k: int | None = 10,
         *,
+        like: Examples = (),
+        unlike: Examples = (),
         within: str | None = None,
         moments: bool | None = None,
         motion: float | None = None,
@@ -293,37 +299,33 @@ class VideoIndex:
         Time ranges and images find moments unless `moments` is False. `motion` is motion's share of the
         score, from 0 (appearance alone) to 1, and None keeps the fused feature's share. A still image is
         matched by appearance. A `k` of None finds every moment that is like the query, and `within` is the
-        one video to look in.
+        one video to look in. `like` and `unlike` are further examples of what is wanted and what is not.
         """
         self._check_options(k, within, motion)
         if k is None or within is not None:
             if moments is False:
                 raise SettingError("all and within find moments; leave --whole out")
             moments = True
+        wanted, unwanted = Query.listed(like), Query.listed(unlike)
         results: list[list[Hit]] = [[] for _ in queries]
         whole: dict[float | None, list[tuple[int, QueryVectors]]] = {}
         for number, query in enumerate(map(Query.of, queries)):
-            name = os.fspath(query.source)
-            subindex = (
-                self.moments
-                if (self._suggests_moments(query) if moments is None else moments)
-                else self.videos
-            )
-            if subindex.window and self._is_id(query) and motion is None and self._recurs(name, query):
-                subindex = self.occurrences or subindex
+            subindex = self._subindex_for([query, *wanted, *unwanted], moments, motion)
             embedded = self._vectors(query, subindex)
             share = motion if embedded.seconds else 0.0
-            if subindex.window:
+            if wanted or unwanted:
+                examples = [[self._vectors(each, subindex) for each in side] for side in (wanted, unwanted)]
+                results[number] = refined_hits(
+                    subindex, [embedded, *examples[0]], examples[1], k, share, within
+                )
+            elif subindex.window:
                 results[number] = find_moments(subindex, embedded, k, share, within)
             else:
                 whole.setdefault(share, []).append((number, embedded))
         for share, waiting in whole.items():
-            vectors = np.concatenate([embedded.vectors for _, embedded in waiting])
-            found, ids = self.videos.search(vectors, (k or 0) + 1, share), self.videos.videos
-            for (number, embedded), scores, rows in zip(waiting, *found, strict=True):
-                own = embedded.own[0] if embedded.own else None
-                hits = (Hit(ids[r], float(s)) for s, r in zip(scores, rows, strict=True) if r >= 0)
-                results[number] = [hit for hit in hits if hit.video != own][:k]
+            found = find_videos_like(self.videos, [embedded for _, embedded in waiting], k or 0, share)
+            for (number, _), hits in zip(waiting, found, strict=True):
+                results[number] = hits
         return results
 
     def retrieve(
@@ -333,14 +335,10 @@ class VideoIndex:
         *,
         start: float | None = None,
         end: float | None = None,
-        within: str | None = None,
-        moments: bool | None = None,
-        motion: float | None = None,
+        **options: Unpack[SearchOptions],
     ) -> list[Hit]:
         """Answer one query, as `retrieve_many` does."""
-        return self.retrieve_many(
-            [Query(query, start, end)], k, within=within, moments=moments, motion=motion
-        )[0]
+        return self.retrieve_many([Query(query, start, end)], k, **options)[0]
 
 
 def retrieve(
@@ -350,15 +348,13 @@ def retrieve(
     *,
     start: float | None = None,
     end: float | None = None,
-    within: str | None = None,
-    moments: bool | None = None,
-    motion: float | None = None,
     device: str = "auto",
     progress: Progress = SILENT,
+    **options: Unpack[SearchOptions],
 ) -> list[Hit]:
     """Answer one query. For several, open a `VideoIndex` once, which keeps the encoder loaded."""
     opened = VideoIndex.open(index, device=device, progress=progress)
-    return opened.retrieve(query, k, start=start, end=end, within=within, moments=moments, motion=motion)
+    return opened.retrieve(query, k, start=start, end=end, **options)
 
 
 def retrieve_text(
@@ -366,16 +362,9 @@ def retrieve_text(
     index: PathLike | VideoIndex,
     k: int | None = 10,
     *,
-    like: Sequence[PathLike | Query] = (),
-    unlike: Sequence[PathLike | Query] = (),
-    within: str | None = None,
-    moments: bool | None = None,
-    motion: float | None = None,
     device: str = "auto",
     progress: Progress = SILENT,
+    **options: Unpack[SearchOptions],
 ) -> list[Hit]:
     """Answer one query by words. For several, open a `VideoIndex` once, which keeps the text tower loaded."""
-    opened = VideoIndex.open(index, device=device, progress=progress)
-    return opened.retrieve_text(
-        text, k, like=like, unlike=unlike, within=within, moments=moments, motion=motion
-    )
+    return VideoIndex.open(index, device=device, progress=progress).retrieve_text(text, k, **options)

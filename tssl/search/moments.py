@@ -103,3 +103,16 @@ def find_moments(
         if (len(hits) >= k if k else len(hits) > 2 * len(alike)) or depth >= len(subindex.store):
             return hits[:k] if k else alike
         depth *= 4
+
+
+def find_videos_like(
+    subindex: SubIndex, queries: list[QueryVectors], k: int, motion: float | None
+) -> list[list[Hit]]:
+    """Return each query's best `k` whole videos, from one search for all of them."""
+    found, results = subindex.search(np.concatenate([q.vectors for q in queries]), k + 1, motion), []
+    for query, scores, rows in zip(queries, *found, strict=True):
+        hits = map(
+            Hit, map(subindex.videos.__getitem__, rows[rows >= 0].tolist()), scores.tolist(), strict=False
+        )
+        results.append([hit for hit in hits if not query.own or hit.video != query.own[0]][:k])
+    return results

@@ -131,6 +131,19 @@ class SubIndex(Contents):
         scales[: sum(self.fusion.statistics[name].shape[1] for name in looks)] = (1 - motion) / stored
         return scales
 
+    def fused(self, stored: np.ndarray, motion: float | None = None) -> np.ndarray:
+        """Turn stored vectors into the fused feature, or into one in which motion has this share."""
+        return stored * np.sqrt(self.scales(motion))
+
+    def components(self, stored: np.ndarray) -> Components:
+        """Return components that this subindex's statistics would turn into these stored vectors."""
+        statistics = {name: self.fusion.statistics[name] for name in self.weights}
+        parts = np.split(stored, np.cumsum([each.shape[1] for each in statistics.values()])[:-1], axis=1)
+        return {
+            name: mean + std * part
+            for (name, (mean, std)), part in zip(statistics.items(), parts, strict=True)
+        }
+
     def search(self, vectors: np.ndarray, k: int, motion: float | None) -> tuple[np.ndarray, np.ndarray]:
         return self.store.search(vectors * self.scales(motion), k, self.probes[motion is not None])
 

@@ -9,17 +9,18 @@ import numpy as np
 from tssl._core.artefact import fingerprint
 from tssl.cache.streams import TEXT
 from tssl.features.fusion import Fusion, Mix
-from tssl.features.spans import Components, unit
+from tssl.features.spans import Components
 from tssl.features.windows import HOPS
 from tssl.features.words import CANDIDATES, refined, smoothed, window_vectors
 from tssl.search.builder import SubIndexBuilder
+from tssl.search.examples import example_vectors, penalties, without_examples
 from tssl.search.moments import QueryVectors, merged
 from tssl.search.store import VectorStore
 from tssl.search.subindex import Hit, SubIndex
 
 MATCH = 0.5  # a lower score says that a video or a moment does not show what the words say
 _NEARLY_AS_GOOD = 1.0  # logits; a moment grows over neighbouring windows that are no further below it
-_WANTED, _UNWANTED = 12.0, 16.0  # the weights of likeness to examples, in logits
+_COSINE = 12.0  # logits, for a cosine of 1 with an example
 
 
 @dataclass
@@ -59,9 +60,7 @@ class WordSearch:
     motion: float | None
 
     def _examples(self, queries: Sequence[QueryVectors]) -> np.ndarray:
-        """Return vectors whose products with a stored one are their cosines. A still has no motion."""
-        scales = np.sqrt([self.fused.scales(self.motion if query.seconds else 0.0) for query in queries])
-        return unit(scales * [query.vectors.mean(0) for query in queries]) * scales
+        return example_vectors(self.fused, queries, self.motion)
 
     def _near_examples(self, depth: int) -> np.ndarray:
         near = self.fused.store.search(self._examples(self.like), depth, self.fused.probes[1])[1]
@@ -78,10 +77,10 @@ class WordSearch:
         """Return these rows with logits for scores, best first."""
         logits, stored = self.logits[rows], self.fused.store.vectors(self.words.rows_in(self.fused, rows))
         if self.like:
-            logits += _WANTED * (stored @ self._examples(self.like).T).mean(1)
-        if self.unlike:  # a wrong result resembles the right ones a little, so only a close likeness counts
-            logits -= _UNWANTED * (stored @ self._examples(self.unlike).T).max(1).clip(0) ** 4
-        fused = stored * np.sqrt(self.fused.scales(self.motion))
+            logits += _COSINE * (stored @ self._examples(self.like).T).mean(1)
+        if self.unlike:
+            logits -= _COSINE * penalties(stored, self._examples(self.unlike))
+        fused = self.fused.fused(stored, self.motion)
         if moments:  # feedback would fill the first places with one scene, so only the best score is restored
             smooth = smoothed(logits, fused, rows)
             logits = smooth + (logits.max() - smooth.max())
@@ -89,8 +88,7 @@ class WordSearch:
             logits = refined(logits, fused)
         order = np.argsort(-logits, kind="stable")
         hits = map(self.words.hit, rows[order].tolist(), logits[order].tolist(), strict=True)
-        examples = [query.own for query in (*self.like, *self.unlike) if query.own]
-        return [hit for hit in hits if not any(hit.overlaps(*own) for own in examples)]
+        return without_examples(list(hits), [*self.like, *self.unlike])
 
     def best(self, k: int | None, moments: bool, within: str | None) -> list[Hit]:
         """Return the best `k` videos or moments or, if `k` is None, all that match."""

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,17 @@ def isolated[T](function: Callable[..., Iterator[T]], path: Path, *more: Any, **
         (_idle.append if kind in ("end", "error") else _stop)(child)
     if kind == "error":
         raise value
+
+
+def _imported(_: Path, module: str) -> Iterator[None]:
+    import_module(module)
+    yield
+
+
+def keep_ready(module: str) -> None:
+    """Leave an idle child that has imported this module, so that the next call need not wait for one."""
+    if not _idle:
+        list(isolated(_imported, Path(), module))
 
 
 def _only[T](path: Path, function: Callable[..., T], *more: Any) -> Iterator[T]:

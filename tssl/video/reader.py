@@ -17,7 +17,7 @@ from tssl.video.isolation import isolated
 from tssl.video.sources import frame_files, is_pictures
 
 WHOLE = (0.0, math.inf)  # the span of a whole video
-_NO_FRAME = "no frame of it decodes; copy it again or re-encode it"
+NO_FRAME = "no frame of it decodes; copy it again or re-encode it"
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def lazy_frames(
     if not found and seconds is not None:
         raise VideoError(path, f"it ends at {seconds:.1f} s, before {span[0]:g} s; choose an earlier start")
     if not found:
-        raise VideoError(path, _NO_FRAME)
+        raise VideoError(path, NO_FRAME)
 
 
 def read_frames(

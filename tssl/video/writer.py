@@ -1,10 +1,11 @@
 """Write frames as a video, with H.264 or, in WebM, with VP9."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import av
 import numpy as np
@@ -13,20 +14,41 @@ _VP9 = "libvpx-vp9", {"crf": "36", "b": "0", "deadline": "realtime", "cpu-used":
 _H264 = "libx264", {"crf": "20", "preset": "veryfast"}
 
 
+# With these options, a browser can play a file from its first bytes on.
+_LIVE_FILE = {
+    "mp4": {"movflags": "empty_moov+default_base_moof", "frag_duration": "200000", "flush_packets": "1"},
+    "webm": {"live": "1", "cluster_time_limit": "200", "flush_packets": "1"},
+}
+_LIVE_CODEC = {
+    "mp4": {"preset": "ultrafast", "tune": "zerolatency", "crf": "24", "g": "30"},
+    "webm": {"lag-in-frames": "0", "crf": "30", "g": "60"},
+}
+
+
 @contextmanager
 def video_writer(
-    target: Path | BinaryIO, fps: float, container_name: str | None = "mp4"
+    target: Any, fps: float, container_name: str | None = "mp4", side: float = math.inf, live: bool = False
 ) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yield a function that adds a [height, width, 3] uint8 frame. An odd last row or column is cut off."""
+    """Yield a function that adds a [height, width, 3] uint8 frame. An odd last row or column is cut off.
+
+    `target` is a path or a file. Frames are shrunk to at most `side` pixels. A `live` file is never rewound.
+    """
     codec, options = _VP9 if container_name == "webm" else _H264
-    with av.open(target, "w", container_name) as container:
-        stream: Any = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options=options)
+    muxing, encoding = (
+        by_name[container_name or "mp4"] if live else {} for by_name in (_LIVE_FILE, _LIVE_CODEC)
+    )
+    with av.open(target, "w", container_name, options=muxing) as container:
+        rate = Fraction(fps).limit_denominator(1001)
+        stream: Any = container.add_stream(codec, rate, options=options | encoding)
         stream.cctx.thread_count = 1  # One thread writes the same bytes on any machine.
 
         def add(pixels: np.ndarray) -> None:
             height, width = (side // 2 * 2 for side in pixels.shape[:2])
             if not stream.cctx.is_open:
-                stream.cctx.height, stream.cctx.width = height, width
+                scale = min(1, side / max(height, width))
+                stream.cctx.height, stream.cctx.width = (
+                    max(2, round(scale * n / 2) * 2) for n in (height, width)
+                )
             even = np.ascontiguousarray(pixels[:height, :width])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
 

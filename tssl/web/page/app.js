@@ -1,172 +1,83 @@
-// Names reach the page through textContent alone.
+// This shows the view that the URL names, and handles what all views share: links, the header and dropped files.
 
-/** @typedef {{video: string, key: string, duration: number, score?: number, start?: number, end?: number}} Item */
-/** @typedef {{item: Item, file?: never} | {item?: never, file: File}} Query An indexed video, or a file. */
+import { about } from "./api.js";
+import * as browse from "./browse.js";
+import { byId, problem } from "./dom.js";
+import * as duplicates from "./duplicates.js";
+import * as map from "./map.js";
+import * as label from "./review.js";
+import * as search from "./search.js";
+import { address, go, state } from "./state.js";
+import * as watch from "./watch.js";
 
-/** @param {string} id */
-const $ = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
-/** @type {Query | null} */
-let query = null;
-/** @type {AbortController | null} The request whose answer is still wanted. */
-let pending = null;
-/** @type {string | null} It is null until the slider is moved. */
-let motion = null;
+const VIEWS = new Map(Object.entries({ search, watch, map, label, duplicates }));
+const DOUBLE_CLICK = { milliseconds: 500, pixels: 8 };
+let showing = new AbortController();
 
-/**
- * @template {keyof HTMLElementTagNameMap} Tag
- * @param {Tag} tag
- * @param {Partial<HTMLElementTagNameMap[Tag]>} properties
- * @param {(Node | string)[]} children
- */
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
-
-/** @param {string} text */
-function say(text, error = false) {
-  Object.assign($("status"), { textContent: text, className: error ? "error" : "" });
-}
-
-/** @type {(url: string, options?: RequestInit) => Promise<any>} */
-async function ask(url, options = {}) {
-  pending?.abort();
-  pending = new AbortController();
-  try {
-    const response = await fetch(url, { ...options, signal: pending.signal });
-    const answer = await response.json();
-    if (response.ok) return answer;
-    $("grid").replaceChildren();
-    say(answer.detail[0].msg ?? answer.detail, true);
-  } catch (error) {
-    if (/** @type {Error} */ (error).name !== "AbortError") say("The server does not answer. Is tssl serve still running?", true);
-  }
-}
-
-// Only the previews on screen are made and played.
-const onScreen = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) {
-    if (!target.isConnected) onScreen.unobserve(target);
-    if (isIntersecting) target.dispatchEvent(new Event("shown"));
-    else /** @type {HTMLVideoElement} */ (target).pause();
-  }
-});
-
-/** @type {(item: Item, playing: boolean) => HTMLVideoElement} */
-function player(item, playing) {
-  const where = `video=${item.key}&start=${item.start ?? 0}`;
-  const video = element("video", { muted: true, loop: true, playsInline: true, preload: "none" });
-  for (const container of ["webm", "mp4"]) {
-    const src = `api/preview?${where}${item.end ? `&end=${item.end}` : ""}&container=${container}`;
-    video.append(element("source", { src, type: `video/${container}` }));
-  }
-  const play = () => video.play().catch(() => {});
-  video.addEventListener("shown", async () => {
-    if (!video.poster) {
-      const response = await fetch(`api/poster?${where}`);
-      if (!response.ok) return video.replaceWith(element("span", { className: "missing" }, (await response.json()).detail));
-      video.poster = URL.createObjectURL(await response.blob());
-    }
-    if (playing) play();
-  });
-  if (!playing) Object.assign(video, { onmouseenter: play, onmouseleave: () => video.pause() });
-  onScreen.observe(video);
-  return video;
-}
-
-/** @type {(name: string, facts: string) => HTMLElement[]} */
-function caption(name, facts) {
-  return [element("span", { className: "name", title: name }, name), element("span", { className: "facts" }, facts)];
-}
-
-/** @param {Item} item */
-function card(item) {
-  const time = item.end === undefined ? `${item.duration.toFixed(1)} s` : `${item.start?.toFixed(1)} to ${item.end.toFixed(1)} s`;
-  const scored = item.score !== undefined;
-  const parts = caption(item.video, scored ? `${item.score?.toFixed(3)} · ${time}` : time);
-  return element("button", { className: "card", onclick: () => choose({ item }) }, player(item, scored), ...parts);
-}
-
-async function browse(offset = 0) {
-  query = null;
-  $("query").hidden = true;
-  const page = await ask(`api/videos?${new URLSearchParams({ text: $("filter").value, offset: `${offset}` })}`);
-  if (!page) return;
-  if (motion === null) $("motion").value = page.motion;
-  for (const id of ["moments", "start", "end"]) $(id).disabled = !page.window;
-  if (!offset) $("grid").replaceChildren();
-  $("grid").append(...page.videos.map(card));
-  $("more").hidden = $("grid").children.length >= page.total;
-  say(`${page.total.toLocaleString()} videos. Click one to find others like it, or drop a video or an image here.`);
-}
-
-/** @param {File} file */
-function shownFile(file) {
-  const src = URL.createObjectURL(file);
-  const media = file.type.startsWith("image/") ? element("img", { src, alt: "" }) : element("video", { src, muted: true, loop: true, autoplay: true });
-  media.onerror = () => media.replaceWith(element("span", { className: "missing" }, "Your browser cannot show this file."));
-  return media;
-}
-
-/** @param {Query} chosen */
-function choose(chosen) {
-  query = chosen;
-  const { item, file } = chosen;
-  $("start").value = `${item?.start ?? ""}`;
-  $("end").value = `${item?.end ?? ""}`;
-  if (file?.type.startsWith("image/") && !$("moments").disabled) $("moments").checked = true;
-  const media = file ? shownFile(file) : player(item, true);
-  $("asked").replaceChildren(element("div", { className: "card" }, media, ...caption(file ? file.name : item.video, "Query")));
-  $("query").hidden = false;
-  $("more").hidden = true;
+async function render() {
+  showing.abort();
+  const { signal } = (showing = new AbortController());
+  const [name, root] = [state().get("view") ?? "", document.createElement("main")];
+  document.querySelector("main")?.replaceWith(root); // a view that answers late then writes into nothing
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.getAttribute("href") === (name ? `?view=${name}` : "./") ? "page" : null;
+  byId("words").value = state().get("q") ?? "";
+  document.title = ["tssl", name, state().get("q")].filter(Boolean).join(" · ");
+  const scrolled = history.state?.scrolled ?? 0;
   scrollTo(0, 0);
-  search();
+  try {
+    await (VIEWS.get(name) ?? browse).show(root, signal);
+    if (scrolled && !signal.aborted) scrollTo(0, scrolled);
+  } catch (error) {
+    if (!signal.aborted) root.append(problem(error));
+  }
 }
 
-function showShare() {
-  $("share").value = `${Math.round(100 * $("motion").valueAsNumber)}%`;
-}
+// The second click of a double-click would land on whatever the first has brought up.
+let last = { time: -Infinity, x: 0, y: 0 };
+let repeated = false;
+addEventListener("pointerdown", (event) => {
+  const near = Math.hypot(event.clientX - last.x, event.clientY - last.y) < DOUBLE_CLICK.pixels;
+  repeated = near && event.timeStamp - last.time < DOUBLE_CLICK.milliseconds;
+  if (repeated) event.stopPropagation();
+}, true);
+addEventListener("mousedown", (event) => repeated && event.preventDefault(), true); // it would take the focus
+addEventListener("click", (event) => {
+  const target = /** @type {Element} */ (event.target);
+  if (repeated && event.detail) return (event.preventDefault(), event.stopPropagation());
+  if (target.closest(".card, a")) last = { time: event.timeStamp, x: event.clientX, y: event.clientY };
+  const link = target.closest("a");
+  if (link?.pathname !== location.pathname || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  go(link.href);
+}, true);
 
-async function search() {
-  if (!query) return;
-  const { item, file } = query;
-  if (item && ($("start").value || $("end").value)) $("moments").checked = true;
-  const options = new URLSearchParams({ k: "18", moments: `${$("moments").checked}` });
-  if (motion !== null) options.set("motion", motion);
-  for (const id of ["start", "end"]) if ($(id).value) options.set(id, $(id).value);
-  if (file) options.set("name", file.name);
-  showShare();
-  say("Searching…");
-  const hits = await (file ? ask(`api/search?${options}`, { method: "POST", body: file }) : ask(`api/search?${options}&video=${item.key}`));
-  if (!hits) return;
-  $("grid").replaceChildren(...hits.map(card));
-  say(`The ${hits.length} nearest ${$("moments").checked ? "moments" : "videos"}, with their cosines.`);
-}
-
-$("filter").oninput = () => browse();
-$("more").onclick = () => browse($("grid").children.length);
-$("choose").onclick = () => $("file").click();
-$("file").onchange = () => {
-  const file = $("file").files?.[0];
-  if (file) choose({ file });
-  $("file").value = "";
+byId("ask").onsubmit = (event) => {
+  event.preventDefault();
+  if (byId("words").value.trim()) go(address({ view: "search", q: byId("words").value.trim() }));
 };
-$("motion").oninput = showShare;
-$("controls").onsubmit = (event) => event.preventDefault();
-$("controls").onchange = ({ target }) => {
-  if (target === $("motion")) motion = $("motion").value;
-  if (target === $("moments") && !$("moments").checked) $("start").value = $("end").value = "";
-  search();
+byId("choose").onclick = () => byId("file").click();
+byId("file").onchange = () => {
+  const file = byId("file").files?.[0];
+  if (file) search.searchByFile(file);
+  byId("file").value = "";
 };
 document.ondragover = (event) => {
+  if (!event.dataTransfer?.types.includes("Files")) return;
   event.preventDefault();
   document.body.classList.add("dropping");
 };
 document.ondragleave = () => document.body.classList.remove("dropping");
 document.ondrop = (event) => {
-  event.preventDefault();
   document.body.classList.remove("dropping");
-  if (event.dataTransfer?.files.length) choose({ file: event.dataTransfer.files[0] });
+  if (!event.dataTransfer?.files.length) return;
+  event.preventDefault();
+  search.searchByFile(event.dataTransfer.files[0]);
 };
-browse();
+
+history.scrollRestoration = "manual";
+addEventListener("popstate", render);
+render();
+about().then(({ text, report }) => {
+  byId("report").hidden = !report;
+  if (!text) Object.assign(byId("words"), { placeholder: "Words need `tssl run --text`" });
+}, () => {}); // the view says what is wrong
