@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import av
 import torch
 
 from tssl._core import hardware
@@ -73,6 +74,18 @@ def cost(*arguments: Any, program: Path = TSSL, limit: float = math.inf) -> tupl
             return limit, peak
     assert child.returncode == 0, arguments
     return time.perf_counter() - started, peak
+
+
+def repeat_video(path: Path, seconds: float, turns: int, out: Path) -> None:
+    """Write the same packets again and again, which needs no encoding."""
+    with av.open(out, "w") as repeated:
+        for turn in range(turns):
+            with av.open(path) as source:
+                stream = repeated.streams[0] if turn else repeated.add_stream_from_template(source.streams[0])
+                for packet in filter(lambda packet: packet.size, source.demux()):
+                    shift = round(seconds * turn / packet.time_base)
+                    packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                    repeated.mux(packet)
 
 
 def report(name: str, text: str) -> None:

@@ -12,11 +12,10 @@ from argparse import Namespace
 from itertools import cycle, islice
 from pathlib import Path
 
-import av
 import numpy as np
 import torch
 from extraction import LONG_JOB, as_long_job, engine_rate, loop_rate, spread, usual_loop
-from harness import cost, parser, report, run_parts, seconds
+from harness import cost, parser, repeat_video, report, run_parts, seconds
 
 import tssl
 from tssl._core.progress import SILENT
@@ -106,14 +105,7 @@ def idle(arguments: Namespace, scratch: Path) -> None:
 def memory(arguments: Namespace, scratch: Path) -> None:
     """peak MB of `tssl extract` on one video; the encoder runs at 28 px, which shortens the wait"""
     write_video(minute := scratch / "1.mp4", islice(cycle(busy_frames(arguments, 300)), 1500))
-    with av.open(scratch / "60.mp4", "w") as hour:  # the same packets, 60 times
-        for turn in range(60):
-            with av.open(minute) as source:
-                stream = hour.streams[0] if turn else hour.add_stream_from_template(source.streams[0])
-                for packet in filter(lambda packet: packet.size, source.demux()):
-                    shift = round(60 * turn / packet.time_base)
-                    packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
-                    hour.mux(packet)
+    repeat_video(minute, 60, 60, scratch / "60.mp4")
     peaks, options = [], ("--image-size", "28", "--precision", "int8")
     for name in ("1", "60"):
         peaks.append(cost("extract", scratch / f"{name}.mp4", "--out", scratch / name, *options)[1])

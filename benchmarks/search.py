@@ -8,12 +8,13 @@ import re
 import subprocess
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from http.client import HTTPConnection
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import faiss
@@ -21,7 +22,7 @@ import numpy as np
 from harness import TSSL, parser, report, run_parts, seconds
 
 import tssl
-from tssl._core.artefact import read_manifest, write_manifest
+from tssl._core.artefact import read_manifest, write_json, write_manifest
 from tssl.search.store import TRAINING_ROWS, VectorStore
 from tssl.search.subindex import SubIndex
 from tssl.video.render import resized
@@ -83,38 +84,48 @@ def million(arguments: Namespace, scratch: Path) -> None:
     )
 
 
+@dataclass(frozen=True)
+class Server:
+    process: subprocess.Popen[str]
+    port: int
+
+    def __call__(self, queries: Iterable[str]) -> list[float]:
+        """Search as one client, and return the milliseconds that each query took."""
+        connection = HTTPConnection("127.0.0.1", self.port)
+
+        def ask(query: str) -> None:
+            connection.request("GET", f"/api/search?{query}")
+            assert len(json.load(connection.getresponse())) == 10
+
+        return [1000 * seconds(partial(ask, query)) for query in queries]
+
+
 @contextmanager
-def served(index: Path) -> Iterator[Callable[[Iterable[str]], list[float]]]:
-    """Start the server, and yield a client, which returns the milliseconds that each of its queries took."""
-    command = [TSSL, "serve", "--index", index, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        port = int(re.search(r"1:(\d+)", server.stderr.readline())[1])
-
-        def client(queries: Iterable[str]) -> list[float]:
-            connection = HTTPConnection("127.0.0.1", port)
-
-            def ask(query: str) -> None:
-                connection.request("GET", f"/api/search?{query}")
-                assert len(json.load(connection.getresponse())) == 10
-
-            return [1000 * seconds(partial(ask, query)) for query in queries]
-
+def served(index: Path, *options: object) -> Iterator[Server]:
+    command = [TSSL, "serve", "--index", index, "--port", "0", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            yield client
+            yield Server(process, int(re.search(r"1:(\d+)", process.stderr.readline())[1]))
         finally:
-            server.terminate()
+            process.terminate()
+
+
+def large_index(index: tssl.VideoIndex, out: Path) -> list[str]:
+    """Write an index of 100,000 videos like the real ones, whose files they borrow. Return their ids."""
+    ids, subindex = [f"v{number}" for number in range(100_000)], filled(index, 100_000)
+    subindex.videos, subindex.digests, subindex.durations = ids, ids, [1.0] * len(ids)
+    (out / "videos").mkdir(parents=True)
+    subindex.write(out / "videos")
+    write_json(out / "sources.json", dict(zip(ids, cycle(str(index.source(v)) for v in index.video_ids))))
+    manifest = read_manifest(index.path, "index")
+    write_manifest(out, "index", **manifest | {"layers": {"videos": "videos"}, "options": {"window": 0}})
+    return ids
 
 
 def web(arguments: Namespace, scratch: Path) -> None:
     """queries by id among 100,000 videos, over HTTP"""
-    index, ids = tssl.VideoIndex.open(arguments.out / "index"), [f"v{number}" for number in range(100_000)]
-    subindex = filled(index, len(ids))
-    subindex.videos, subindex.digests, subindex.durations = ids, ids, [1.0] * len(ids)
-    (scratch / "videos").mkdir()
-    subindex.write(scratch / "videos")
-    manifest = read_manifest(index.path, "index")
-    write_manifest(scratch, "index", **manifest | {"layers": {"videos": "videos"}, "options": {"window": 0}})
-    with served(scratch) as client:
+    ids = large_index(tssl.VideoIndex.open(arguments.out / "index"), scratch / "index")
+    with served(scratch / "index") as client:
         client(["video=v0"])
         times = client([f"video={video}" for video in ids[1:301]])
         report("one client, p95", f"{np.percentile(times, 95):.1f} ms")

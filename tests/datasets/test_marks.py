@@ -150,11 +150,15 @@ for n in range(int(sys.argv[2]), 10**6):
         assert acknowledged <= {row.start for row in read_table(tmp_path / "m.csv")}
 
 
-def test_only_what_no_mark_covers_is_suggested():
-    predicted = [Row("a", "x", start=0, end=10, score=0.2), Row("b", "x", start=0, end=0.25), Row("c", "x")]
-    marks = {"a": [Mark("a", "y", 0.2, 4), Mark("a", "y", 5, 6)], "c": [Mark("c", "y")]}
-    assert [(r.video, r.start, r.end) for r in unreviewed(predicted, marks)] == [
-        ("a", 4, 5),
-        ("a", 6, 10),
-        ("b", 0, 0.25),
+def test_only_what_no_mark_covers_is_suggested_and_no_sliver():
+    predicted = [
+        Row("a", "x", start=0, end=10),
+        *(Row("b", label, start=0, end=0.25) for label in "xyz"),
+        Row("c", "x"),
     ]
+    marks = {
+        "a": [Mark("a", "y", 0.2, 4), Mark("a", "y", 5, 6)],
+        "c": [Mark("c", "y"), Mark("c", "z", 1, 1.4)],
+    }
+    found = [(row.video, row.label, row.start, row.end) for row in unreviewed(predicted, marks)]
+    assert found == [("a", "x", 4, 5), ("a", "x", 6, 10), ("b", "z", 0, 0.25)]

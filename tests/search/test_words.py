@@ -267,6 +267,14 @@ def test_words_find_the_videos_and_the_moments_that_show_them(planted, capsys):
         assert {row["label"] for row in csv.DictReader(file)} == {planted.names[1]}
 
 
+def test_feedback_never_raises_the_best_score(planted):
+    index, wordings = planted.index, planted.index.matcher.wordings(planted.names[0])
+    best = index.matcher.logits(wordings, index.text_moments.store.scores(wordings)).max()
+    for moments in (False, True):
+        score = index.retrieve_text(planted.names[0], 1, moments=moments)[0].score
+        assert 2 * np.log(score / (1 - score)) == pytest.approx(best, abs=1e-3)
+
+
 def test_examples_move_their_likes_and_are_no_results(planted):
     def rank(**examples):  # by motion, since a file does not get the planted text vectors
         return [hit.video for hit in planted.index.retrieve_text(planted.names[0], 7, motion=1, **examples)]

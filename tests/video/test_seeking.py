@@ -28,6 +28,7 @@ def collection_of(path, **sampling):
 
 CODECS = {"a.mp4": "libx264", "a.mkv": "libx264", "a.ts": "libx264", "a.avi": "mpeg4", "b.avi": "libx264"}
 CODECS |= {"a.mpg": "mpeg2video", "a.webm": "libvpx-vp9", "b.mp4": "libx265", "uneven.mkv": "libx264"}
+CODECS |= {"slow.avi": "libx264"}
 
 
 @pytest.fixture(scope="module", params=CODECS)
@@ -35,7 +36,7 @@ def long_video(tmp_path_factory, request):
     path = tmp_path_factory.mktemp("long") / request.param
     with av.open(path, "w") as container:
         options = {"g": "20", "bf": "2"}
-        stream = container.add_stream(CODECS[path.name], 30, options=options)
+        stream = container.add_stream(CODECS[path.name], 2 if "slow" in path.name else 30, options=options)
         stream.cctx.width = stream.cctx.height = 64
         for number in range(300):
             pixels = np.full((64, 64, 3), number % 200, np.uint8)

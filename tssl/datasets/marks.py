@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from tssl._core.artefact import new_file, read_json, write_file
@@ -29,7 +30,7 @@ from tssl.datasets.table import COLUMNS, Row, checked_rows, match_names, video_n
 MAX_LABEL = 100  # characters
 _OWN = ("video", "start", "end", "label")
 _SHORTEST = 0.002  # seconds; a shorter overlap or remainder is rounding
-_SLIVER = 0.5  # seconds
+_SLIVER = 1.0  # seconds
 
 
 class Conflict(TsslError):
@@ -239,12 +240,20 @@ class MarkTable:
 
 
 def unreviewed(predicted: Iterable[Row], marks: Mapping[str, list[Mark]]) -> Iterator[Row]:
-    """Yield the parts of predictions that no mark covers, in their order. Slivers are left out."""
+    """Yield the parts of predictions that no mark covers, in their order.
+
+    A sliver at the border of two classes is always uncertain, and nobody could judge it. So a part must last
+    a second, or half as long as the marks of its label usually do.
+    """
+    lengths = defaultdict[str, list[float]](list)
+    for mark in (mark for own in marks.values() for mark in own if mark.end is not None):
+        lengths[mark.label].append((mark.end or 0) - (mark.start or 0))
+    least = {label: min(_SLIVER, median(own) / 2) for label, own in lengths.items()}
     for row in predicted:
         parts = [Mark(row.video, row.label, row.start, row.end)]
         for mark in marks.get(row.video, ()):
             # A mark without times speaks for all the time that has no other.
             parts = [] if mark.end is None else [rest for part in parts for rest in part.without(mark)]
         for part in parts:
-            if part.end is None or part.end - (part.start or 0) >= min(_SLIVER, row.span[1] - row.span[0]):
+            if part.end is None or part.end - (part.start or 0) >= least.get(row.label, _SLIVER):
                 yield replace(row, start=part.start, end=part.end)

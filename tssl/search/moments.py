@@ -59,10 +59,7 @@ def _placements(
             scores += subindex.store.vectors(np.minimum(firsts + offset, starts[videos + 1] - 1)) @ vector
         scores /= len(query.offsets)
     order = np.argsort(-scores, kind="stable")
-    return [
-        subindex.hit(row, score, query.seconds)
-        for row, score in zip(firsts[order], scores[order], strict=True)
-    ]
+    return subindex.hits(firsts[order], scores[order], query.seconds)
 
 
 def merged(
@@ -111,8 +108,6 @@ def find_videos_like(
     """Return each query's best `k` whole videos, from one search for all of them."""
     found, results = subindex.search(np.concatenate([q.vectors for q in queries]), k + 1, motion), []
     for query, scores, rows in zip(queries, *found, strict=True):
-        hits = map(
-            Hit, map(subindex.videos.__getitem__, rows[rows >= 0].tolist()), scores.tolist(), strict=False
-        )
+        hits = subindex.hits(rows[rows >= 0], scores[rows >= 0])
         results.append([hit for hit in hits if not query.own or hit.video != query.own[0]][:k])
     return results

@@ -114,14 +114,15 @@ class SubIndex(Contents):
         videos = np.searchsorted(self.starts, rows, side="right") - 1
         return rows - self.starts[videos] + other.starts[[other.positions[self.videos[v]] for v in videos]]
 
-    def hit(self, row: int, score: float, seconds: float = 0) -> Hit:
-        """Return the video of a row, or the moment that starts at its window and lasts at least `seconds`."""
-        video = int(self.starts.searchsorted(row, side="right")) - 1
-        if not self.window:
-            return Hit(self.videos[video], float(score))
-        start = float(row - self.starts[video]) * self.window / HOPS
-        end = min(self.durations[video], start + max(self.window, seconds))
-        return Hit(self.videos[video], float(score), round(start, 3), round(end, 3))
+    def hits(self, rows: np.ndarray, scores: np.ndarray, seconds: float = 0) -> list[Hit]:
+        """Return the rows' videos, or the moments that start at their windows and last at least `seconds`."""
+        videos = self.starts.searchsorted(rows, side="right") - 1
+        columns = [[self.videos[video] for video in videos.tolist()], scores.tolist()]
+        if self.window:
+            starts = (rows - self.starts[videos]) * self.window / HOPS
+            ends = np.minimum([self.durations[video] for video in videos], starts + max(self.window, seconds))
+            columns += np.round([starts, ends], 3).tolist()
+        return list(map(Hit, *columns, strict=True))
 
     def scales(self, motion: float | None) -> np.ndarray:
         """Return the factors by which a query is multiplied to give motion this share of the score."""

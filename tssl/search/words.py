@@ -81,14 +81,11 @@ class WordSearch:
         if self.unlike:
             logits -= _COSINE * penalties(stored, self._examples(self.unlike))
         fused = self.fused.fused(stored, self.motion)
-        if moments:  # feedback would fill the first places with one scene, so only the best score is restored
-            smooth = smoothed(logits, fused, rows)
-            logits = smooth + (logits.max() - smooth.max())
-        else:
-            logits = refined(logits, fused)
+        # Among moments, feedback would fill the first places with one scene.
+        ranking = smoothed(logits, fused, rows) if moments else refined(logits, fused)
+        logits = ranking + (logits.max() - ranking.max())  # so that no score exceeds the best plain match
         order = np.argsort(-logits, kind="stable")
-        hits = map(self.words.hit, rows[order].tolist(), logits[order].tolist(), strict=True)
-        return without_examples(list(hits), [*self.like, *self.unlike])
+        return without_examples(self.words.hits(rows[order], logits[order]), [*self.like, *self.unlike])
 
     def best(self, k: int | None, moments: bool, within: str | None) -> list[Hit]:
         """Return the best `k` videos or moments or, if `k` is None, all that match."""

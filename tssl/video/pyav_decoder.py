@@ -1,5 +1,6 @@
 """Decode with PyAV, which is the default decoder."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ from tssl._core.errors import VideoError
 from tssl.video.frames import DEFAULT_FPS, THUMBNAIL_SIDE, LazyFrame, check_size, stretch, with_times
 
 SEEK_SECONDS = 1.5  # Over a shorter gap, decoding every frame is as quick as seeking.
+_HURRY_MARGIN = 0.5  # seconds before a sought time, from which on every frame is decoded
 # PQ and HLG would look grey and flat as they are, so they are mapped to BT.709.
 _TO_SDR: dict[int, dict[str, Any]] = {trc: {"dst_color_trc": 1, "dst_color_primaries": 1} for trc in (16, 18)}
 
@@ -85,6 +87,14 @@ def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], C
     return lazily
 
 
+def _hurried(container: InputContainer, stream: av.VideoStream, until: float) -> Iterator[av.VideoFrame]:
+    """Decode, but before the second `until` only the frames that others refer to."""
+    for packet in container.demux(stream):
+        early = packet.pts is not None and packet.pts * (packet.time_base or 0) < until
+        stream.cctx.skip_frame = "NONREF" if early else "DEFAULT"
+        yield from packet.decode()
+
+
 def _from_before(
     container: InputContainer, stream: av.VideoStream, time: float, origin: float
 ) -> Iterator[av.VideoFrame] | None:
@@ -97,7 +107,9 @@ def _from_before(
     margin = 2.0 * guessed
     while time - margin > origin:
         container.seek(int((time - margin) * av.time_base))
-        first = next(frames := container.decode(stream), None)
+        first = next(
+            frames := _hurried(container, stream, -math.inf if guessed else time - _HURRY_MARGIN), None
+        )
         if first is not None and first.key_frame and first.time is not None and first.time <= time - guessed:
             return dropwhile(lambda frame: guessed and (frame.time or 0) < time - 0.2, chain([first], frames))
         margin = 4 * margin or 2.0
@@ -105,7 +117,7 @@ def _from_before(
 
 
 def decode(path: Path, threads: int, start: float = 0.0) -> Iterator[LazyFrame]:
-    """Yield frames from the key frame before the second `start`, or from an earlier one."""
+    """Yield every frame from the second `start` on, and some from the key frame before it."""
     with open_stream(path) as (container, stream):
         stream.cctx.thread_type = "AUTO"
         stream.cctx.thread_count = threads

@@ -79,5 +79,5 @@ addEventListener("popstate", render);
 render();
 about().then(({ text, report }) => {
   byId("report").hidden = !report;
-  if (!text) Object.assign(byId("words"), { placeholder: "Words need `tssl run --text`" });
+  if (!text) Object.assign(byId("words"), { placeholder: "Words need --text" });
 }, () => {}); // the view says what is wrong

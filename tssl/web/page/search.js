@@ -116,7 +116,7 @@ export async function show(root, signal) {
     if (shown !== query) tiles.replaceChildren(...asked(now, change));
     shown = query;
     moments.checked = findsMoments(now, index);
-    share.value = `${Math.round(100 * motion.valueAsNumber)}%`;
+    share.value = now.has("motion") || still ? `${Math.round(100 * motion.valueAsNumber)}%` : "(automatic)";
     const from = Number(now.get("start"));
     const tooLong = now.has("upload") && Math.min(Number(now.get("length")), Number(now.get("end")) || Infinity) - from > UPLOAD_SECONDS;
     cut.textContent = tooLong ? `This file is ${clock(Number(now.get("length")))} long, and only two minutes are read: ${clock(from)} to ${clock(from + UPLOAD_SECONDS)}. Choose another start for another part.` : "";
