@@ -54,9 +54,12 @@ def _training(scored: Evaluation, metrics: list[str]) -> str:
         (True, True): "Training helped in one way and did harm in another.",
         (False, False): "These videos cannot show whether training helped.",
     }[helped, harmed]
+    if helped != harmed and any(low <= 0 <= high for _, low, high in gains.values()):
+        verdict = f"{verdict[:-1]}, by one score of two."
     changes = ", and ".join(_change(metric, *found) for metric, found in gains.items())
     rule = "A change counts only if its interval, the range that other such videos might give, leaves out 0."
-    return f"{verdict} Against the same cache without a head, the head changes {changes}. {rule}"
+    parts = "The head's weights and its fitted read-out count together here; `tssl ablate` tells them apart."
+    return f"{verdict} Against the same cache without a head, the head changes {changes}. {rule} {parts}"
 
 
 def _confusions(scores: dict[str, Any]) -> str:

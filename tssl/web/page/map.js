@@ -43,7 +43,7 @@ export async function show(root, signal) {
   if (!(await ensure("map", job, signal))) return;
   const rows = new Float32Array(await (await request("map", { signal })).arrayBuffer());
   const numbers = (/** @type {string} */ name) => state().get(name)?.split(",").map(Number);
-  const colour = menu([["cluster", "Clusters"], ["label", "Labels"], ["oddness", "Oddness"]], state().get("colour") ?? "cluster", "Colour by");
+  const colour = menu([["cluster", "Clusters"], ["label", "Labels, marked or predicted"], ["oddness", "Oddness of looks"]], state().get("colour") ?? "cluster", "Colour by");
   const lasso = button("Lasso", () => (lasso.ariaPressed = `${(plot.lassoing = !plot.lassoing)}`), { ariaPressed: "false" });
   let [hovered, hoverTimer, moveTimer] = [-1, 0, 0];
 

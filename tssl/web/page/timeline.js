@@ -100,7 +100,8 @@ export class Timeline {
   #block(span) {
     const title = `${span.text} ${clock(span.start)} to ${clock(span.end)}`.trim();
     const made = element("div", { className: span.pending ? "span pending" : "span", title }, span.text);
-    Object.assign(made.style, { backgroundColor: span.colour, opacity: 0.35 + 0.65 * (span.strength ?? 1) });
+    const strength = Math.min(1, Math.max(0, span.strength ?? 1));
+    Object.assign(made.style, { backgroundColor: `color-mix(in srgb, ${span.colour} ${35 + 65 * strength}%, Canvas)`, color: strength < 0.7 ? "CanvasText" : "", textShadow: strength < 0.7 ? "none" : "" });
     this.#spans.set(made, span);
     return this.#place(made, Math.max(span.start, this.from), Math.min(span.end, this.from + this.length));
   }
