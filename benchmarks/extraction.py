@@ -23,6 +23,7 @@ from PIL import Image
 
 import tssl
 from tssl._core import hardware
+from tssl._core.limits import core_count
 from tssl._core.progress import SILENT
 from tssl.engines.base import Engine
 from tssl.extraction.embedder import stored_engine
@@ -179,7 +180,7 @@ def gpu(arguments: Namespace, scratch: Path) -> None:
     model, plain = timm_model(name)
     augment = timm.data.create_transform(224, is_training=True, scale=(0.35, 0.85))
     dataset = Frames(sources, [plain, *[augment] * 3])
-    loader = torch.utils.data.DataLoader(dataset, None, num_workers=hardware.core_count(), pin_memory=True)
+    loader = torch.utils.data.DataLoader(dataset, None, num_workers=core_count(), pin_memory=True)
     model.cuda()
     with torch.inference_mode(), torch.autocast("cuda"):
         model(dataset[0].cuda())

@@ -16,6 +16,7 @@ import av
 import torch
 
 from tssl._core import hardware
+from tssl._core.limits import core_count
 
 ENCODER = "vit_small_patch16_224.dino"
 TSSL = Path(sys.executable).with_name("tssl")
@@ -30,7 +31,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def machine() -> str:
     cpu, device = torch.device("cpu"), hardware.pick_device()
     return (
-        f"{torch.cpu.get_capabilities()['cpu_name']}, {hardware.core_count()} cores, "
+        f"{torch.cpu.get_capabilities()['cpu_name']}, {core_count()} cores, "
         f"{torch.backends.cpu.get_cpu_capability()}, bf16 {hardware.has_bf16(cpu)}, "
         f"int8 {hardware.has_int8()}"
         f"{', ' + torch.cuda.get_device_name() if device.type == 'cuda' else ''}; torch {torch.__version__}"

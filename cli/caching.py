@@ -28,7 +28,7 @@ def extract(
     """Store the tokens and the motion of videos. A rerun does only what is new, changed or failed."""
     console.speak_on_every_rank()
     tables.show_extraction(result := tssl.extract(**keywords))
-    return not under_torchrun() and result.skipped  # torchrun stops the other ranks at any exit code but 0
+    return not under_torchrun() and result.faults  # torchrun stops the other ranks at any exit code but 0
 
 
 @command()

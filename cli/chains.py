@@ -41,7 +41,7 @@ def demo(
     """Run everything on synthetic clips whose classes differ only in motion."""
     _show_run(result := tssl.demo(**keywords))
     say("These scores are for synthetic clips. Try `tssl run` on your own videos.")
-    return result.extraction.skipped
+    return result.extraction.faults
 
 
 @command(*o.TOKENS, o.Recipe, *o.TRAINING, settings=TemporalSettings.names)
@@ -55,4 +55,4 @@ def run(
 ) -> object:
     """Extract, train, index and, given a table, evaluate. Run it again to resume."""
     _show_run(result := tssl.run(**keywords))
-    return result.extraction.skipped
+    return result.extraction.faults

@@ -38,7 +38,8 @@ def show_extraction(result: Extraction, verb: str = "extracted") -> None:
     done = f"{len(result.extracted):,} {verb}"
     if result.crops:
         done += f" in {result.seconds:,.0f} s ({result.crops / result.seconds:,.1f} crops/s)"
-    say(f"{result.cache.path}: {done}, {result.unchanged:,} unchanged, {len(result.skipped):,} skipped.")
+    done += f", {result.unchanged:,} unchanged, {len(result.skipped):,} skipped"
+    say(f"{result.cache.path}: {done}{f'; {len(result.damaged):,} are damaged' * bool(result.damaged)}.")
 
 
 def show_head(head: Head) -> None:
@@ -154,6 +155,8 @@ def show_info(info: dict[str, Any]) -> None:
     for name, text in lines.items():
         if text:
             say(f"{name:<12}{text}")
+    for video, loss in info["damaged_videos"].items():
+        say(f"{'damaged':<12}{video}: {loss}")
 
 
 def show_masks(result: dict[str, Any], folder: Path) -> None:

@@ -3,9 +3,11 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
+import av
 import cv2
 import numpy as np
 import pytest
@@ -205,3 +207,27 @@ def scene(fps, seconds=1, velocity=(0, 0), pan=(0, 0), seed=0):
         cover, square = (moved(picture, time * np.array(velocity)) for picture in (mask, skin))
         frames.append((cover * square + (1 - cover) * moved(ground, -time * np.array(pan))).astype(np.uint8))
     return frames
+
+
+def encode(
+    path,
+    pictures,
+    codec="libx264",
+    pixel_format="yuv420p",
+    stamps=None,
+    options=None,
+    muxing=None,
+    **attributes,
+):
+    with av.open(path, "w", options=muxing or {}) as container:
+        stream = container.add_stream(codec, 25, options=options or {})
+        stream.cctx.height, stream.cctx.width = pictures[0].shape[:2]
+        stream.cctx.pix_fmt = pixel_format
+        for name, value in attributes.items():
+            setattr(stream.cctx, name, value)
+        for number, pixels in enumerate(pictures):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts, frame.time_base = number if stamps is None else stamps[number], Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from tssl._core.artefact import PathLike, differences, discard, existing_manifest, read_json, write_json
 from tssl._core.errors import SettingError, TsslError
 from tssl._core.launch import check_alone
+from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT
 from tssl._core.settings import given, named_options
 from tssl.cache.reader import read_spec
@@ -92,6 +93,7 @@ def _stage_one(
 
 
 @named_options
+@sole_writer
 def run(
     videos: PathLike, out: PathLike, *, dataset: PathLike | None = None, **options: Unpack[RunOptions]
 ) -> Run:
@@ -108,7 +110,8 @@ def run(
         raise SettingError(
             f"{name} is a video model, which needs no head; use extract, then evaluate or index"
         )
-    out, sources, asked = Path(out), find_videos(videos), TemporalSettings.for_cache(options, True)
+    out, asked = Path(out), TemporalSettings.for_cache(options, True)
+    sources = find_videos(videos, options.get("progress", SILENT))
     if dataset is not None:
         make_protocol(match_rows(dataset, [source.id for source in sources], SILENT), dataset)
     if (out / SCORES).exists() and not (out / "cache").exists():

@@ -100,7 +100,8 @@ def test_a_new_writer_sweeps_dead_parts_and_leaves_living_ones(tmp_path):
     for video, writer in zip("ab", writers, strict=True):
         writer.begin(video, 0, 0, "", "", "")
         writer.add(video, np.ones((2, 1, 8192)), np.arange(2.0), ends=True)
-    writers[0]._streams["tokens"].file.close()  # as a kill would
+    writers[0]._streams["tokens"].file.close()
+    writers[0]._streams["tokens"]._held.close()  # as a kill would
     with pytest.MonkeyPatch.context() as patch:  # another machine may not see the locks, so it waits
         patch.setattr("tssl.cache.writer._HOST", "other")
         CacheWriter(tmp_path, spec)

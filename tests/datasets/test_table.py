@@ -41,7 +41,8 @@ def test_tables_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file,label,split\na,b,train\n", "no header with a `video` column"),
+        ("name,label,split\na,b,train\n", "no header with a `video` column, and starts with 'name,label"),
+        ("path,filename,label,split\na,a,b,train\n", "both `path` and `filename` could be the video"),
         ("video,label\na,b\n", "neither a `split` nor a `group`"),
         ("video,label,split\n", "no rows"),
         ("video,label,label,split\n", "two `label` columns"),
@@ -81,3 +82,32 @@ def test_folds_partition_the_videos_and_keep_groups_whole(groups, count):
     for fold in folds:
         assert fold.any()
         assert not set(np.array(groups)[fold]) & set(np.array(groups)[~fold])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "filename,class,subset",
+        "Path,Category,split",
+        "Video ID;Action;Set",
+        "File, of May\nvideo,label,split",
+    ],
+)
+def test_the_usual_other_names_of_columns(tmp_path, header):
+    (table := tmp_path / "t.csv").write_text(
+        header + "\n" + "a.mp4,run,train\n".replace(",", ";" if ";" in header else ",")
+    )
+    assert [(row.video, row.label, row.split) for row in read_table(table)] == [("a.mp4", "run", "train")]
+
+
+def test_other_names_for_times_count_only_in_a_table_without_splits(tmp_path):
+    (table := tmp_path / "t.csv").write_text("file,behaviour,Start (s),Stop\na.mp4,run,1,2.5\n")
+    assert read_table(table)[0].span == (1, 2.5)
+    table.write_text("video,label,class,start_time,end_time,split\na.mp4,run,7,100,110,train\n")
+    assert [(row.label, row.end) for row in read_table(table)] == [("run", None)]
+
+
+def test_a_spreadsheet_is_refused_with_the_way_out(tmp_path):
+    (table := tmp_path / "t.XLSX").write_bytes(b"PK\3\4\xff")
+    with pytest.raises(TsslError, match=r"t.XLSX is a spreadsheet.*CSV UTF-8"):
+        read_table(table)

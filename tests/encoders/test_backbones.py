@@ -43,7 +43,7 @@ def test_the_image_stream_is_its_timm_model(starts, kind):
     torch.testing.assert_close(ours, theirs if kind == "swin" else theirs[:, 1:].view_as(ours))
 
 
-@given(st.sampled_from([1, 3, 4, 8]), st.sampled_from([3, 6, 9]), st.booleans())
+@given(st.sampled_from([1, 3, 4, 8]), st.sampled_from([1, 2, 3, 6, 9]), st.booleans())
 def test_window_attention_is_torchvision_s(times, side, shifted):
     arguments = 8, [4, 3, 3], [2, 1, 1] if shifted else [0, 0, 0], 2
     ours, theirs = shaken(WindowAttention(*arguments)), ShiftedWindowAttention3d(*arguments)

@@ -28,7 +28,9 @@ def timm_pipeline(name, path, step=1, **arguments):
     size = {"input_size": (3, *model.patch_embed.img_size)}
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model) | size)
     with av.open(str(path)) as container, torch.no_grad():
-        images = [transform(f.to_image()) for i, f in enumerate(container.decode(video=0)) if i % step == 0]
+        frames = list(container.decode(video=0))[::step]
+        matrix = "ITU709" if frames[0].height >= 720 else None  # as players take HD
+        images = [transform(frame.to_image(src_colorspace=matrix)) for frame in frames]
         return model.forward_features(torch.stack(images))[:, 0].numpy()
 
 
@@ -156,7 +158,7 @@ def test_bad_files_do_not_stop_calibration(tmp_path, videos, encoder):
     assert not (tmp_path / "none").exists()
 
 
-def test_one_broken_frame_skips_its_video_alone(tmp_path, encoder):
+def test_a_broken_image_costs_that_frame_alone(tmp_path, encoder):
     for name in ("good", "bad", "worse"):
         (tmp_path / "v" / name).mkdir(parents=True)
         for number in range(3):
@@ -165,7 +167,8 @@ def test_one_broken_frame_skips_its_video_alone(tmp_path, encoder):
         data = broken.read_bytes()
         broken.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
     result = tssl.extract(tmp_path / "v", tmp_path / "cache", encoder=encoder, precision="int8")
-    assert (result.extracted, sorted(result.skipped)) == (["good"], ["bad", "worse"])
+    assert (sorted(result.extracted), sorted(result.damaged)) == (["bad", "good", "worse"], ["bad", "worse"])
+    assert "(1.png)" in result.damaged["bad"]
 
 
 def test_a_moved_collection_and_encoder_carry_on(tmp_path, videos, encoder):

@@ -84,9 +84,16 @@ def test_j_and_pck_on_cases_worked_by_hand():
     assert [metrics.region_similarity(*pair) for pair in ((a, a[:, ::-1]), (none, none))] == [1 / 3, 1]
     assert [metrics.boundary_similarity(none, other) for other in (a, none)] == [0, 1]
     true = np.array([[[0, 0], [30, 40]]] * 2, float)  # the unit is 0.6 x 50 = 30
-    errors = metrics.joint_errors(true + np.array([[[3, 0], [0, 10]], [[0, 5], [np.nan, np.nan]]]), true)
+    found = true + np.array([[[3, 0], [0, 10]], [[0, 5], [np.nan, np.nan]]])
+    errors = metrics.joint_errors(found, true, box_of_all=True)
     assert list(metrics.pck(errors).values()) == [25, 50, 50, 100, 100]
     assert list(metrics.pck(errors, count_lost=True).values()) == [25, 50, 50, 75, 75]
+
+
+def test_the_protocol_s_box_leaves_out_a_lost_joint():
+    true = np.array([[[0, 0], [30, 40], [300, 400]]], float)
+    found = true + np.array([[3, 0], [0, 6], [np.nan, np.nan]])
+    np.testing.assert_allclose(metrics.joint_errors(found, true), [[0.1, 0.2, np.nan]])
 
 
 def test_heat_maps_give_their_joints_back_and_lose_those_outside():
@@ -221,3 +228,12 @@ def test_a_rerun_writes_deleted_results_again(tmp_path, davis, encoder):
 def test_a_grey_mask_keeps_its_ids_and_its_void(tmp_path):
     Image.fromarray(mask := np.array([[0, 2, 255]], "u1")).save(tmp_path / "mask.png")
     np.testing.assert_array_equal(read_mask(tmp_path / "mask.png"), mask)
+
+
+def test_an_object_that_is_found_in_the_void_counts_as_wrong(tmp_path, davis, encoder):
+    """For this task the toolkit takes void for background."""
+    root = shutil.copytree(davis, tmp_path / "davis")
+    for path in sorted(root.glob("Annotations/480p/two/*.png"))[1:]:
+        save_mask(path, np.where((mask := np.asarray(Image.open(path))) == 2, 255, mask).astype("u1"))
+    scores = tssl.propagate_masks(root, tmp_path / "out", encoder=encoder, size=64)["sequences"]["two"]
+    assert (scores["1"]["j"] > 80, scores["2"]["j"]) == (True, 0)

@@ -62,16 +62,37 @@ def test_an_index_follows_its_cache_and_mends_itself(tmp_path):
     assert (out / "mine.txt").exists()
 
 
-def test_large_searches_move_to_the_gpu_within_its_limit_on_k(monkeypatch):
+@pytest.fixture
+def gpus(monkeypatch):
+    """The numbers of the GPUs to which an index has moved, on a machine whose trial of FAISS succeeds."""
     moved = []
-    monkeypatch.setattr(store.faiss, "get_num_gpus", lambda: 1)
-    monkeypatch.setattr(store.faiss, "index_cpu_to_all_gpus", lambda index: moved.append(1) or index)
+    monkeypatch.setattr(store, "_MIN_GPU_PAIRS", 5_000_000)
+    monkeypatch.setattr(store, "_TRIAL", "{}")
+    monkeypatch.setattr(store, "find_library", lambda name: name)
+    monkeypatch.setattr(store.faiss, "StandardGpuResources", object, raising=False)
+    monkeypatch.setattr(
+        store.faiss, "index_cpu_to_gpu", lambda _, n, index: moved.append(n) or index, raising=False
+    )
+    store._gpu_of.cache_clear()
+    yield moved
+    store._gpu_of.cache_clear()
+
+
+@pytest.mark.parametrize(("device", "used"), [("auto", [0]), ("cuda:2", [2]), ("cpu", []), ("mps", [])])
+def test_large_searches_move_to_the_device_s_gpu_within_its_limit_on_k(gpus, device, used):
     vectors = np.random.default_rng(0).normal(size=(3000, 4))
-    search, counts = store.VectorStore.over(vectors), []
+    search, seen = store.VectorStore.over(vectors, device), []
     for queries, k in [(1, 5), (2000, 2500), (1, 5), (1, 5)]:
         search.search(vectors[:queries], k)
-        counts.append(len(moved))
-    assert counts == [0, 0, 1, 1]
+        seen.append(list(gpus))
+    assert seen == [[], [], used, used]
+
+
+def test_a_gpu_on_which_faiss_aborts_is_left_alone(gpus, monkeypatch):
+    monkeypatch.setattr(store, "_TRIAL", "import os; os._exit(134 + {})")
+    vectors = np.eye(3000)[:, :4]
+    assert store.VectorStore.over(vectors, "cuda").search(vectors, 1)[1][:4, 0].tolist() == [0, 1, 2, 3]
+    assert not gpus
 
 
 def test_an_index_brings_its_encoder_along(tmp_path, clips, encoder):

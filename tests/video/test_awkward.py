@@ -1,11 +1,9 @@
 import os
 import time
-from fractions import Fraction
 
-import av
 import numpy as np
 import pytest
-from helpers import SMALL_HEAD, noise_video, token_cache
+from helpers import SMALL_HEAD, encode, noise_video, token_cache
 from PIL import Image
 
 import tssl
@@ -13,21 +11,6 @@ from tssl import TsslError
 from tssl.extraction import frames
 from tssl.video import isolation
 from tssl.video.clock import on_clock
-
-
-def encode(path, pictures, codec="libx264", pixel_format="yuv420p", stamps=None, options=None, **attributes):
-    with av.open(path, "w") as container:
-        stream = container.add_stream(codec, 25, options=options or {})
-        stream.cctx.height, stream.cctx.width = pictures[0].shape[:2]
-        stream.cctx.pix_fmt = pixel_format
-        for name, value in attributes.items():
-            setattr(stream.cctx, name, value)
-        for number, pixels in enumerate(pictures):
-            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
-            frame.pts, frame.time_base = number if stamps is None else stamps[number], Fraction(1, 25)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return path
 
 
 def flat(level, count=4, shape=(32, 48)):

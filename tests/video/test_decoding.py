@@ -138,8 +138,9 @@ def test_a_folder_of_frames(tmp_path):
     frames = [(f.seconds, f.pixels.shape, f.pixels.mean()) for f in read_frames(tmp_path)]
     assert frames == [(0, (6, 8, 3), 10), (0.04, (6, 8, 3), 20), (0.08, (6, 8, 3), 100)]
     (tmp_path / "3.png").write_text("broken")
+    assert [frame.pixels.mean() for frame in read_frames(tmp_path)] == [10, 20, 20, 100]
     with pytest.raises(VideoError, match=r"3\.png is unreadable"):
-        list(read_frames(tmp_path))
+        list(read_frames(tmp_path / "3.png"))
 
 
 def test_swapped_missing_and_repeated_stamps():

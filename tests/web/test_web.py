@@ -120,9 +120,9 @@ def test_a_part_shows_the_right_frames_at_a_steady_rate(site, client, container)
     times, levels = np.transpose(frames)
     np.testing.assert_allclose(times, np.arange(20) / 10, atol=0.002)
     expected = 2 * np.floor(5 * (7.3 + times) + 0.02)
-    assert [
-        pixels[0, 0, 0] for pixels in shown_at(site / "videos/long.avi", 7.3 + times)
-    ] == expected.tolist()
+    stored = [frame.pixels for frame in tssl.read_frames(site / "videos/long.avi")]
+    shown = shown_at(site / "videos/long.avi", 7.3 + times)
+    np.testing.assert_array_equal(list(shown), [stored[int(level) // 2] for level in expected])
     np.testing.assert_allclose(levels, expected, atol=4)  # the codecs pass over so small a change
 
 

@@ -5,11 +5,12 @@ import json
 import os
 import re
 import shutil
+import sys
 import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,10 @@ type PathLike = str | os.PathLike[str]
 FORMAT = 2
 SAVE_SECONDS = 50.0  # between saves of work in progress, so that a kill loses less than a minute
 STALE_SECONDS = 3600  # a temporary file this old was left by a kill
+LOCK = ".tssl.lock"
 _OWN_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{8}\.tmp")
+# NFS keeps a deleted file under such a name for as long as it is open.
+_NO_CONTENT = re.compile(rf"{_OWN_TEMPORARY.pattern}|{re.escape(LOCK)}|\.nfs[0-9a-f]+")
 _MAKERS = {
     "cache": "extract",
     "head": "pretrain-temporal",
@@ -84,7 +88,7 @@ def finished_manifest(folder: Path, kind: str) -> dict[str, Any]:
 
 def existing_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
     """Return an output folder's manifest, or None if the folder is free. Refuse any other folder."""
-    if not folder.exists() or (folder.is_dir() and all(map(_OWN_TEMPORARY.fullmatch, os.listdir(folder)))):
+    if not folder.exists() or (folder.is_dir() and all(map(_NO_CONTENT.fullmatch, os.listdir(folder)))):
         return None
     if _find_manifest(folder, kind) is None:
         raise TsslError(f"{folder} exists and is not a tssl {kind}; choose a new or empty folder")
@@ -105,11 +109,13 @@ def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    """Sync a file, or a folder's entries. Windows and some network file systems cannot do the second."""
+    with suppress(OSError) if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _temporary(path: Path) -> Path:
@@ -120,7 +126,11 @@ def publish(source: Path, target: Path) -> None:
     """Sync a file or a folder's tree, then rename it, so that a crash leaves it whole or absent."""
     for path in [*source.rglob("*"), source]:
         _sync(path)
-    source.replace(target)
+    try:
+        source.replace(target)
+    except FileNotFoundError:  # NFS repeats a request whose answer was lost, and the repetition fails
+        if source.exists() or not target.exists():
+            raise
     _sync(target.parent)
 
 

@@ -1,23 +1,32 @@
-"""Find out which cores, devices and number formats this machine offers."""
+"""Find out which devices and number formats this machine offers."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
-from tssl._core.errors import SettingError
+from tssl._core.errors import SettingError, TsslError, one_line
 from tssl._core.launch import under_torchrun
 
 
-def core_count() -> int:
-    """Count this process's cores. Slurm and `taskset` limit them, and torchrun's ranks share them."""
-    cores = os.process_cpu_count() or 1
-    return max(1, cores // int(os.environ["LOCAL_WORLD_SIZE"])) if under_torchrun() else cores
+@cache
+def _fault(device: torch.device) -> str:
+    """Say why a device that PyTorch lists cannot compute, or return "" if it can."""
+    try:
+        (ones := torch.ones(2, 2, device=device)).matmul(ones).sum().item()
+    except RuntimeError as error:  # this build has no kernels for it, its driver is old, or it is full
+        return one_line(error)
+    return ""
 
 
 def pick_device(name: str = "auto") -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto" and accelerator and not under_torchrun() and (fault := _fault(accelerator)):
+        warnings.warn(f"The GPU cannot be used ({fault}), so tssl runs on the CPU.", stacklevel=1)
+        return torch.device("cpu")
     if under_torchrun() and name in ("auto", "cuda") and accelerator and accelerator.type == "cuda":
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     if name == "auto":
@@ -28,7 +37,9 @@ def pick_device(name: str = "auto") -> torch.device:
         raise SettingError(f"unknown device {name!r}; use auto, cpu, cuda, cuda:N or mps") from None
     available = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
     if device.type != "cpu" and (device.index or 0) >= available:
-        raise SettingError(f"PyTorch finds no device {name!r} on this machine; use auto or cpu")
+        raise SettingError(f"PyTorch finds no device {name!r} on this machine; check its driver, or use cpu")
+    if device.type != "cpu" and (fault := _fault(device)):
+        raise TsslError(f"{name} cannot be used ({fault}); install a PyTorch and a driver for it, or use cpu")
     return device
 
 

@@ -6,6 +6,7 @@ loss of the whole batch, so BatchNorm and contrastive negatives see what one pro
 
 import atexit
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor
 from tssl._core.hardware import pick_device
 from tssl._core.launch import under_torchrun
 
+_PATIENCE = timedelta(hours=12)  # for a rank that lives; the end of one that dies is noticed at once
+
 
 def join(device_name: str) -> torch.device:
     """Return this process's device. Under torchrun, also join the group of ranks."""
@@ -23,7 +26,10 @@ def join(device_name: str) -> torch.device:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            # Objects go through Gloo, so no rank waits in NCCL while the first one works alone.
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
+            )
             atexit.register(dist.destroy_process_group)
     return device
 

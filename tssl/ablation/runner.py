@@ -17,8 +17,10 @@ from joblib import Parallel, delayed
 
 from tssl._core.artefact import PathLike, claim_folder, fingerprint, read_json, write_json
 from tssl._core.errors import SettingError
-from tssl._core.hardware import core_count, pick_device
+from tssl._core.hardware import pick_device
 from tssl._core.launch import check_alone
+from tssl._core.limits import TRAINER_BYTES, worker_count
+from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT, Phase, Progress
 from tssl._core.settings import named_options
 from tssl.ablation.plan import AblationOptions, Variant, plan_seeds, plan_variants, read_plan, with_baselines
@@ -135,7 +137,7 @@ def _carry_out_all(runs: list[_Experiment], jobs: int | None, device: str, progr
             work[run.head or run.result][run.result] = run
     total = len({run.head or run.result for run in runs})
     # A small head is too little work for two threads, so each core trains its own.
-    jobs = jobs or (core_count() if pick_device(device).type == "cpu" else 1)
+    jobs = jobs or (worker_count(TRAINER_BYTES) if pick_device(device).type == "cpu" else 1)
     parallel = Parallel(n_jobs=max(1, min(jobs, len(work))), return_as="generator_unordered", batch_size=1)
     with Phase(progress, "Ablating", "runs", total, total - len(work)) as phase:
         for _ in parallel(delayed(_carry_out)(list(group.values()), device) for group in work.values()):
@@ -143,6 +145,7 @@ def _carry_out_all(runs: list[_Experiment], jobs: int | None, device: str, progr
 
 
 @named_options
+@sole_writer
 def ablate(
     cache: PathLike | FeatureCache,
     dataset: PathLike | Sequence[PathLike],

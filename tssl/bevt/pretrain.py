@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from tssl._core.artefact import PathLike
+from tssl._core.locks import sole_writer
 from tssl._core.settings import named_options
 from tssl.bevt.model import MaskedModel
 from tssl.bevt.settings import MaskedOptions, MaskedSettings
@@ -93,6 +94,7 @@ def _image_rows(images: PathLike | None, settings: MaskedSettings) -> tuple[list
 
 
 @named_options
+@sole_writer
 def pretrain_masked(
     videos: PathLike | list[Source],
     out: PathLike,
@@ -107,7 +109,7 @@ def pretrain_masked(
     """
     settings = MaskedSettings.of(options)
     run = TrainingRun(out, "encoder", options)
-    sources = find_videos(videos)
+    sources = find_videos(videos, run.progress)
     rows = enough_rows(train_rows(dataset, [source.id for source in sources], run.progress), settings)
     pictures, image_rows = _image_rows(options.get("images"), settings)
     start, own = Start.load(options, out), options.get("tokenizer")

@@ -18,7 +18,6 @@ from tssl.bevt.settings import MaskedSettings
 from tssl.bevt.tokenizer import Tokenizer, own_tokenizer
 from tssl.encoders.image import load_encoder
 from tssl.encoders.video.base import VideoBackbone
-from tssl.engines.choice import half_precision
 from tssl.train.loader import BatchPlan, Loader
 
 CODEBOOK = "codebook.safetensors"
@@ -30,7 +29,8 @@ def choose_tokenizer(
     given: Any, backbone: VideoBackbone, settings: MaskedSettings, device: torch.device, progress: Progress
 ) -> tuple[Tokenizer, str]:
     """Return the tokenizer and a string that identifies it. A codebook has yet to be fitted."""
-    precision, grid = half_precision(device) if settings.mixed_precision else "fp32", backbone.grid
+    # In fp16 an overflow would give a wrong token, which nothing could notice.
+    precision, grid = "bf16" if settings.mixed_precision else "fp32", backbone.grid
     if given is None:
         name = settings.codebook_encoder
         encoder = load_encoder(name, None, progress) if name else backbone.image_encoder()

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 import zlib
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,8 @@ def write_array(array: Path, values: np.ndarray, *dimensions: str) -> None:
 def map_array(chunk: Path, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     with chunk.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    mapped.madvise(mmap.MADV_RANDOM)  # else a cold read of one token fetches megabytes around it
+    if sys.platform != "win32":
+        mapped.madvise(mmap.MADV_RANDOM)  # else a cold read of one token fetches megabytes around it
     return np.frombuffer(mapped, dtype).reshape(shape)
 
 

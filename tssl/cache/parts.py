@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tssl._core.errors import TsslError
+from tssl._core.limits import is_on_network
 from tssl._core.text import some
 from tssl.cache import arrays
 from tssl.cache.records import COLUMNS, INCOMING, Record
@@ -56,7 +57,7 @@ class Part:
         with suppress(FileNotFoundError):
             stored = (self.folder / "zarr.json").read_bytes()
             if name.endswith(f"{zlib.crc32(stored):08x}"):
-                table = json.loads(stored)["attributes"]
+                table = {"loss": repeat("")} | json.loads(stored)["attributes"]  # format 1 has none
                 rows = zip(*(table[column] for column in COLUMNS), repeat(name), strict=False)
                 self.records, self.rows = list(map(tuple.__new__, repeat(Record), rows)), sum(table["frames"])
                 self.table_sound = True
@@ -119,11 +120,15 @@ class Part:
         )
 
     def remove(self) -> None:
-        """Take the part out of the cache in one step. If its table is damaged, it is only set aside."""
+        """Take the part out of the cache in one step. If its table is damaged, it is only set aside.
+
+        So it is on a network file system, where deleting it would kill readers on other machines.
+        """
         aside = self.cache / INCOMING / f"{self.name}.{'old' if self.table_sound else 'damaged'}"
         with suppress(FileNotFoundError):  # another process may be doing the same
             self.folder.rename(aside)
-        if self.table_sound:
+            os.utime(aside)
+        if self.table_sound and not is_on_network(self.cache):
             shutil.rmtree(aside, ignore_errors=True)
         (self.cache / INCOMING / f"{self.name}{SUSPECT}").unlink(missing_ok=True)
 

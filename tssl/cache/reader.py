@@ -92,6 +92,11 @@ class FeatureCache(StreamReader):
     def durations_by_video(self) -> dict[str, float]:
         return dict(zip(self.video_ids, self.durations.tolist(), strict=True))
 
+    def losses(self) -> dict[str, str]:
+        """Say for each damaged source video what was lost of it."""
+        ends = ((video, stored.records[-1]) for video, stored in self.catalogue.videos.items())
+        return {video: record.loss for video, record in ends if record.loss}
+
     def augmented_views(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Draw random views other than view 0, unless that is the only one."""
         return rng.integers(min(1, self.views - 1), self.views, count)
@@ -122,6 +127,7 @@ class FeatureCache(StreamReader):
             "frames": int(counts.sum()),
             "frames_per_video": dict(zip(("min", "median", "max"), map(round, lengths), strict=True)),
             "unfinished_videos": len(self.catalogue.unfinished),
+            "damaged_videos": self.losses(),
             **vars(settings),
             "augmentation": vars(settings.augmentation),
             "dim": self.dim,

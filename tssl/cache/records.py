@@ -27,6 +27,7 @@ class Record(NamedTuple):
     longest: float = 0.0
     crc32: int = 0  # of the run's rows
     seconds_crc32: int = 0
+    loss: str = ""  # to damage in the source, on the run that ends the video
     part: str = ""  # not stored: the part that holds the table
 
 

@@ -1,7 +1,8 @@
 """One stream of a cache is read through memory maps, without zarr or PyTorch."""
 
 import difflib
-import resource
+import errno
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterable
@@ -27,6 +28,10 @@ def _open_parts_allowed(parts: int) -> int:
 
     Each holds two file descriptors, so the usual limit of 1,024 is raised for a large cache.
     """
+    if sys.platform == "win32":
+        return _MAX_OPEN_PARTS
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 8 * min(parts, _MAX_OPEN_PARTS)
     if 0 < soft < wanted:
@@ -72,11 +77,16 @@ class StreamReader:
 
     def _retry_if_moved[T](self, read: Callable[[], T]) -> T:
         """Call `read`, and call it again if a compaction has moved the rows since the cache was opened."""
+        tries = 100
         with self._lock:
             while True:
                 try:
                     return read()
-                except FileNotFoundError:
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ESTALE) or not (
+                        tries := tries - 1
+                    ):  # NFS says the second
+                        raise
                     now, videos = self._read().videos, self.catalogue.videos
                 for video, stored in videos.items():
                     if video in now and now[video].source.digest == stored.source.digest:

@@ -1,12 +1,11 @@
 """A writer creates a cache and adds immutable parts to it."""
 
-import fcntl
 import platform
 import shutil
 import time
 import uuid
 import zlib
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -24,6 +23,8 @@ from tssl._core.artefact import (
     write_manifest,
 )
 from tssl._core.errors import TsslError
+from tssl._core.limits import is_on_network
+from tssl._core.locks import locked
 from tssl.cache import arrays
 from tssl.cache.parts import row_checks, table_checksum
 from tssl.cache.reader import FeatureCache, read_spec
@@ -33,6 +34,7 @@ from tssl.cache.streams import TEXT, TOKENS, Stream
 
 PART_BYTES = 256 * 2**20
 RUN_BYTES = 4 * 2**20  # the most that one video keeps in memory
+KEPT_FOR_READERS = 7 * 86_400  # seconds that a replaced part stays on a network file system
 _HOST = fingerprint(platform.node())[:6]
 
 
@@ -104,16 +106,16 @@ class _PendingRecord:
 
 def _sweep(incoming: Path) -> None:
     """Remove what killed writers left. A live writer holds a lock, which other machines may not see."""
-    for part in incoming.glob("*.old"):
-        shutil.rmtree(part, ignore_errors=True)
-    for part in incoming.glob("*.new"):
-        with suppress(OSError, ValueError):
-            chunk = max(part.glob("*/c.*"), key=lambda path: path.name)  # the one with the most axes
-            with chunk.open("r+b") as file:
-                stale = time.time() - chunk.stat().st_mtime > STALE_SECONDS
-                if stale or (_HOST in part.name and file.read(1)):  # a writer locks before it writes
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    for part in (*incoming.glob("*.old"), *incoming.glob("*.new")):
+        with suppress(OSError):
+            age = time.time() - max(path.stat().st_mtime for path in (part, *part.glob("*/c.*")))
+            if part.suffix == ".old":
+                if age > KEPT_FOR_READERS or not is_on_network(incoming):
                     shutil.rmtree(part)
+            elif age > STALE_SECONDS or _HOST in part.name:
+                with locked(lock := part.with_suffix(".lock")) as free:
+                    if free and (lock.exists() or age > STALE_SECONDS):
+                        shutil.rmtree(part)
 
 
 class _PartWriter:
@@ -122,9 +124,11 @@ class _PartWriter:
     def __init__(self, cache: Path, stream: Stream) -> None:
         self.cache, self.stream = cache, stream
         self.runs: dict[str, _PendingRecord] = {}
+        self._held = ExitStack()
         self._reset()
 
     def _reset(self) -> None:
+        self._held.close()
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{_HOST}{uuid.uuid4().hex[:8]}"
         self._part = self.cache / INCOMING / f"{name}.new"
         self.file: BinaryIO | None = None
@@ -136,10 +140,9 @@ class _PartWriter:
     def put(self, record: Record, rows: np.ndarray | None, seconds: np.ndarray | None) -> None:
         stream = self.stream
         if self.file is None:
+            self._held.enter_context(locked(self._part.with_suffix(".lock")))
             (self._part / stream.name).mkdir(parents=True)
             self.file = arrays.chunk_path(self._part / stream.name, len(stream.axes)).open("wb")
-            with suppress(OSError):  # some cluster file systems have no locks, and then nobody sweeps
-                fcntl.flock(self.file, fcntl.LOCK_EX)
         rows = np.empty((0, *stream.shape), stream.dtype) if rows is None else np.ascontiguousarray(rows)
         seconds = np.empty(0) if seconds is None else seconds.astype("<f8")
         gaps, data = np.diff(seconds).round(6).tolist() or [0.0], rows.tobytes()
@@ -171,14 +174,13 @@ class _PartWriter:
         if self.file is None:
             return
         stream, part = self.stream, self._part
-        with self.file:
-            self.file.flush()
-            arrays.write_group(part, {name: [getattr(r, name) for r in self._records] for name in COLUMNS})
-            shape, dtype = (self._rows, *stream.shape), np.dtype(stream.dtype).name
-            arrays.describe_array(part / stream.name, shape, dtype, stream.axes)
-            arrays.write_array(part / "seconds", np.concatenate(self._seconds), stream.axes[0])
-            arrays.write_array(part / "checks", np.concatenate(self._checks), *stream.axes[:2])
-            publish(part, self.cache / stream.folder / f"{part.stem}-{table_checksum(part)}")
+        self.file.close()  # Windows renames no folder in which a file is open
+        arrays.write_group(part, {name: [getattr(r, name) for r in self._records] for name in COLUMNS})
+        shape, dtype = (self._rows, *stream.shape), np.dtype(stream.dtype).name
+        arrays.describe_array(part / stream.name, shape, dtype, stream.axes)
+        arrays.write_array(part / "seconds", np.concatenate(self._seconds), stream.axes[0])
+        arrays.write_array(part / "checks", np.concatenate(self._checks), *stream.axes[:2])
+        publish(part, self.cache / stream.folder / f"{part.stem}-{table_checksum(part)}")
         self._reset()
 
     def discard(self) -> None:
@@ -186,6 +188,7 @@ class _PartWriter:
             with suppress(OSError):
                 self.file.close()
         shutil.rmtree(self._part, ignore_errors=True)
+        self._held.close()
 
 
 class CacheWriter:
@@ -213,11 +216,18 @@ class CacheWriter:
         self._streams[stream].runs[video] = _PendingRecord(record)
 
     def add(
-        self, video: str, rows: np.ndarray, seconds: np.ndarray, ends: bool, stream: str = TOKENS
+        self,
+        video: str,
+        rows: np.ndarray,
+        seconds: np.ndarray,
+        ends: bool,
+        stream: str = TOKENS,
+        loss: str = "",
     ) -> None:
         """Append rows and their times to a video that was begun in this stream."""
         writer = self._streams[stream]
         run, self._busy = writer.runs[video], True
+        run.record = run.record._replace(loss=loss)
         run.rows.append(rows.astype(writer.stream.dtype, copy=False))
         run.seconds.append(seconds)
         run.size += run.rows[-1].nbytes

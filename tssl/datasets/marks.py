@@ -5,16 +5,14 @@ that the change does not touch stay as they were typed.
 """
 
 import csv
-import fcntl
 import io
 import json
 import math
-import os
 import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,8 +21,9 @@ from typing import NamedTuple
 
 from tssl._core.artefact import new_file, read_json, write_file
 from tssl._core.errors import SettingError, TsslError
-from tssl._core.text import inert, read_text
-from tssl.datasets.sheet import Sheet, clean_cell
+from tssl._core.locks import locked
+from tssl._core.text import inert
+from tssl.datasets.sheet import Sheet, clean_cell, read_sheet_text
 from tssl.datasets.table import COLUMNS, Row, checked_rows, match_names, video_name
 
 MAX_LABEL = 100  # characters
@@ -117,7 +116,7 @@ class MarkTable:
         self._latest: tuple[str, _State] | None = None
 
     def _text(self) -> str:
-        text = read_text(self.path) if self.path.exists() else ""
+        text = read_sheet_text(self.path) if self.path.exists() else ""
         return text if text.strip() else ",".join(_OWN) + "\n"
 
     def _state(self, text: str) -> _State:
@@ -144,6 +143,8 @@ class MarkTable:
 
     def missing(self) -> list[Mark]:
         """Return the marks made here that something else has removed, and has put nothing in place of."""
+        if not self._journal.exists():
+            return []
         with self._locked():
             marks, made = self.marks(), self._made_here()
         there = {mark for own in marks.values() for mark in own}
@@ -160,15 +161,8 @@ class MarkTable:
         new = ([mark.video, mark.label, mark.start, mark.end] for mark in change.added)
         write_file(self._journal, json.dumps([*kept, *new]).encode())
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Lock the folder, since each change replaces the file."""
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(folder)
+    def _locked(self) -> AbstractContextManager[bool]:
+        return locked(self.path.with_name(f".{self.path.name}.lock"), wait=True)
 
     def _rewritten(self, state: _State, change: Change) -> str:
         """Return the table's text after a change. A new row has the name, split and group of its video."""

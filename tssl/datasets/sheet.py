@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -12,6 +13,41 @@ from tssl._core.errors import TsslError
 from tssl._core.text import FORMULA_SIGNS, read_text
 
 _HEADER_LINES = 50
+_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_OTHER_NAMES = {
+    "video": "filename file_name file path filepath file_path "
+    "video_id videoid video_name video_path video_file clip",
+    "label": "class class_name classname category action activity behavior behaviour label_name labels",
+    "split": "subset set partition",
+    "start": "start_time start_s start_sec start_seconds onset",
+    "end": "end_time end_s end_sec end_seconds stop stop_time offset",
+}
+
+
+def _known_names(path: Path, header: list[str]) -> list[str]:
+    """Return a dataset table's column names. One that is lacking may stand there under a usual other name."""
+    names = [cell.strip().lower() for cell in header]
+    plain = [re.sub(r"\W+", "_", name).strip("_") for name in names]
+    for name, others in _OTHER_NAMES.items():
+        found = [n for n, typed in enumerate(plain) if typed in others.split()] if name not in names else []
+        if name in ("start", "end") and {"split", "group"}.intersection(names):
+            continue  # in a table of clips, such times say where each was cut from its source
+        if len(found) > 1:
+            first, second = (header[n].strip() for n in found[:2])
+            raise TsslError(
+                f"{path}: both `{first}` and `{second}` could be the {name}; rename the right one to `{name}`"
+            )
+        for n in found:
+            names[n] = name
+    return names
+
+
+def read_sheet_text(path: Path) -> str:
+    if path.suffix.lower() in _SPREADSHEETS:
+        raise TsslError(
+            f'{path} is a spreadsheet, and tssl reads CSV; save its sheet as "CSV UTF-8", and give that'
+        )
+    return read_text(path)
 
 
 def clean_cell(cell: str) -> str:
@@ -27,22 +63,34 @@ class Sheet(NamedTuple):
     header: list[str]
     separator: str
     body: list[str]  # its lines
+    takes_other_names: bool = False
 
     @classmethod
     def of(cls, path: Path, text: str, columns: Sequence[str]) -> Sheet:
         """The header is the first line that has `columns[0]`."""
         lines = io.StringIO(text).readlines()
-        for (skipped, line), separator in product(enumerate(lines[:_HEADER_LINES]), ",;\t|"):
-            _, header = next(cls(path, [], [], separator, [line]).records(), (0, []))
-            found = cls(path, lines[:skipped], header, separator, lines[skipped + 1 :])
-            if columns[0] in found.names and sum(map(bool, found.names)) > 1:
-                return found
+        # A title may hold such a word as "file", so other names count only if no line has the right one.
+        heads = list(product(enumerate(lines[:_HEADER_LINES]), ",;\t|"))
+        for strict in (True, False) if columns[0] == "video" else (True,):
+            for (skipped, line), separator in heads:
+                _, header = next(cls(path, [], [], separator, [line]).records(), (0, []))
+                found = cls(path, lines[:skipped], header, separator, lines[skipped + 1 :], not strict)
+                if (
+                    columns[0] in (names := found.names)
+                    and sum(map(bool, names)) > 1
+                    and (strict or len({*names} & {*columns}) > 1)
+                ):
+                    return found._replace(takes_other_names=columns[0] == "video")
+        first = next((line.strip()[:60] for line in lines if line.strip()), "")
         raise TsslError(
-            f"{path} has no header with a `{columns[0]}` column; start it with {','.join(columns[:3])}"
+            f"{path} has no header with a `{columns[0]}` column{first and f', and starts with {first!r}'}; "
+            f"start it with {','.join(columns[:3])}"
         )
 
     @property
     def names(self) -> list[str]:
+        if self.takes_other_names:
+            return _known_names(self.path, self.header)
         return [cell.strip().lower() for cell in self.header]
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
@@ -72,9 +120,11 @@ class Sheet(NamedTuple):
             row = {name: cells[index] for name, index in indices.items()}
             if separator != ",":  # such files come from places that write a decimal comma
                 row |= {name: row[name].replace(",", ".") for name in row.keys() & {"start", "end"}}
-            if any(row.values()) and any(value.lower() != name for name, value in row.items()):  # no header
+            if any(row.values()) and any(
+                row[name].lower() != self.header[n].strip().lower() for name, n in indices.items()
+            ):  # no header
                 yield line, row
 
 
 def column_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    return Sheet.of(path, read_text(path), columns).rows(columns)
+    return Sheet.of(path, read_sheet_text(path), columns).rows(columns)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from tssl._core.errors import TsslError
-from tssl._core.hardware import core_count, torch_threads
+from tssl._core.hardware import torch_threads
+from tssl._core.limits import core_count
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -72,6 +73,8 @@ class Engine(ABC):
 
     def embed_all(self, crops: Tensor) -> np.ndarray:
         """Embed the crops, divided among the workers."""
+        if crops.is_cuda:  # the workers' streams would not wait for the caller's to write them
+            torch.cuda.current_stream(crops.device).synchronize()
         with self.pool() as pool:
             shares = crops.split(whole_groups(-(-len(crops) // self.workers), self.group_crops))
             return np.concatenate(list(pool.map(lambda share: self.embed(share.to(self.device)), shares)))
@@ -87,11 +90,24 @@ class TorchEngine(Engine):
 
     def __init__(self, encoder: nn.Module, precision: str, device: torch.device) -> None:
         super().__init__(precision, device, getattr(encoder, "frames", 1))
-        as_loaded = precision == "fp32" and device.type == "cpu"
-        self.encoder = encoder if as_loaded else copy.deepcopy(encoder).to(device, _DTYPES[precision])
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # the workers' streams do not wait for this copy
+        self._loaded, self._copies, self._copying = encoder, dict[str, nn.Module](), threading.Lock()
+        self.encoder = self._in(precision)
+
+    def _in(self, precision: str) -> nn.Module:
+        if precision == "fp32" and self.device.type == "cpu":
+            return self._loaded
+        with self._copying, torch.inference_mode(False):
+            if precision not in self._copies:
+                self._copies[precision] = copy.deepcopy(self._loaded).to(self.device, _DTYPES[precision])
+                if self.device.type == "cuda":
+                    torch.cuda.synchronize(self.device)  # the workers' streams do not wait for this copy
+            return self._copies[precision]
+
+    def _batch(self, crops: Tensor) -> Tensor:
+        """fp16 can overflow on any frame, however many were tried before. Such a batch runs again in fp32."""
+        found = self.encoder(crops)
+        return self._in("fp32")(crops) if self.precision == "fp16" and not found.isfinite().all() else found
 
     @torch.inference_mode()
     def run(self, crops: Tensor) -> Tensor:
-        return torch.cat([self.encoder(batch) for batch in crops.split(self.batch_crops)])
+        return torch.cat(list(map(self._batch, crops.split(self.batch_crops))))

@@ -78,10 +78,6 @@ def _runs_here(precision: str, device: torch.device) -> bool:
     }[precision]
 
 
-def half_precision(device: torch.device) -> str:
-    return "fp16" if device.type == "cuda" else "bf16"
-
-
 def _agrees(engine: Engine, encoder: nn.Module, size: int | tuple[int, int]) -> bool:
     """Tell whether most of the engine's outputs match PyTorch's. OpenVINO miscompiles some small Swins."""
     shape = engine.group_crops, *((size, size) if isinstance(size, int) else size), 3

@@ -37,7 +37,7 @@ class Outcome:
             vectors = fuse(components, mix, gallery)
             known, queries = vectors[gallery], vectors[is_query]
             labels, right = truth[gallery], truth[is_query]
-            cosines, near = VectorStore.over(known).search(queries, metrics.KNN_K)
+            cosines, near = VectorStore.over(known, str(device)).search(queries, metrics.KNN_K)
             found = metrics.retrieval_hits(near, labels, right)
             probe = VideoProbe.train(components, mix, protocol, gallery, device)
             class_scores = probe({name: each[is_query] for name, each in components.items()})

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tssl._core.artefact import PathLike, claim_folder, write_json
+from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.labels import label_matrix
@@ -19,6 +20,7 @@ from tssl.temporal.head import Head
 from tssl.video.perturb import KINDS
 
 
+@sole_writer
 def robustness(
     cache: PathLike | FeatureCache,
     dataset: PathLike,

@@ -1,6 +1,5 @@
 """`tssl cut` writes a clip file for each interval of a table."""
 
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +15,8 @@ from tssl._core.artefact import (
     write_file,
 )
 from tssl._core.errors import TsslError, VideoError
+from tssl._core.limits import DECODER_BYTES, worker_count
+from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT, Phase, Progress
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row, has_intervals, match_rows, table_bytes
@@ -53,6 +54,7 @@ def cut(
     return cut_rows(paths, [row for row in rows if row.end is not None], Path(out), dataset, progress)
 
 
+@sole_writer
 def cut_rows(paths: dict[str, Path], rows: list[Row], out: Path, table: PathLike, progress: Progress) -> Cuts:
     """Write a clip for each row. `paths` has their videos, and `table` names where the rows are from."""
     clips = {_name(row): row for row in rows}
@@ -74,7 +76,7 @@ def cut_rows(paths: dict[str, Path], rows: list[Row], out: Path, table: PathLike
 
     result = Cuts(out, [], {})
     with (
-        ThreadPoolExecutor(cores := os.process_cpu_count() or 1) as pool,
+        ThreadPoolExecutor(cores := worker_count(DECODER_BYTES)) as pool,
         Phase(progress, "Cutting", "clips", len(clips)) as phase,
     ):
         for (name, row), cause in zip(clips.items(), pool.map(write, clips, buffersize=cores), strict=True):

@@ -20,7 +20,7 @@ from tssl.cache.streams import MOVING, TOKENS
 from tssl.encoders.files import trained_on
 from tssl.engines.base import Engine, TorchEngine
 from tssl.engines.choice import Trial, choose_engine, float_engine
-from tssl.extraction.frames import KeptFrame, first_frames
+from tssl.extraction.frames import KeptFrame, first_frames, shrunk
 from tssl.extraction.jobs import Job
 from tssl.extraction.moving import pooled_patches
 from tssl.video import render
@@ -82,7 +82,8 @@ class _Sampler:
     def _clip(self, source: Source, position: float, frames: slice, view: int) -> list[Tensor]:
         pixels: list[np.ndarray] = []
         with suppress(VideoError):  # extraction will report it; the frames before it still serve
-            pixels.extend(isolated(first_frames, source.path, self.spec, position, frames.stop))
+            decoded = isolated(first_frames, source.path, self.spec, position, frames.stop)
+            pixels.extend(shrunk(frame, self.spec.encoder) for frame in decoded)
         if not pixels:
             return self._clip(source, 0.0, frames, view) if position else []  # not every file can seek
         stacked = torch.from_numpy(np.stack(_in_clips(self.spec, pixels[frames] or pixels[-1:])))

@@ -134,19 +134,24 @@ def extract(
 
     Settings that are left out or None come from the cache if it exists, else from the cache `like`, else
     from the defaults. Views, seed, augmentation and perturbation may differ from those of `like`. A video
-    that cannot be read is reported in the result, and the others are kept. With `shard`, as in "0/4", or
+    that cannot be read is reported in the result, and so is a damaged one, of which the rest is kept.
+    With `shard`, as in "0/4", or
     under torchrun, several writers share the work. `text` adds the stream that words can search, from
     `text_model` if that is given.
     """
     started = time.perf_counter()
     out, chosen = Path(out), ExtractSettings.pick(given(settings))
     new_settings(chosen)  # this refuses bad values before anything is downloaded
-    share, everything = Shard.of(shard), find_videos(videos)
+    share, everything = Shard.of(shard), find_videos(videos, progress)
     template = None if like is None else FeatureCache.open(like)
     model = text_model(out, template, settings.get("text"), settings.get("text_model"), progress)
     result = _extract_tokens(everything, share, out, chosen, template, device, progress)
     if model is not None:
         precision = chosen.get("precision", "auto")
         extract_text(result, everything, share, model, precision, template, device, progress)
+    losses = result.cache.losses()
+    for source in (source for source in everything if source.id in losses and share.holds(source)):
+        result.damaged[source.id] = losses[source.id]
+        progress.note(f"Damaged {source.path}: {losses[source.id]}")
     result.startup_seconds = time.perf_counter() - started - result.seconds
     return result

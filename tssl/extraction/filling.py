@@ -27,9 +27,15 @@ class Extraction:
     extracted: list[str] = field(default_factory=list)
     unchanged: int = 0
     skipped: dict[str, str] = field(default_factory=dict)  # video id to cause
+    damaged: dict[str, str] = field(default_factory=dict)  # video id to what was lost of it
     crops: int = 0  # that the encoder ran on
     seconds: float = 0.0  # decoding, inference and writing
     startup_seconds: float = 0.0  # everything before: finding videos, loading, converting, calibrating
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """Return the videos that were skipped in whole or in part, with the causes."""
+        return self.damaged | self.skipped
 
 
 def record_changes(cache: FeatureCache, spec: CacheSpec, moved: dict[str, list[Record]]) -> FeatureCache:
@@ -55,9 +61,9 @@ def fill(
     encoded: str = TOKENS,
 ) -> None:
     """Do the jobs. `frames` estimates how many frames each video keeps. The engine fills stream `encoded`."""
-    from tssl.extraction.pipeline import Opened, stream_rows
+    from tssl.extraction.pipeline import Findings, Opened, stream_rows
 
-    started = time.perf_counter()
+    started, losses = time.perf_counter(), dict[str, str]()
     left = {job.source.id: max(1, frames[job.source.id] - min(job.first_frame, 2**62)) for job in jobs}
     writer, events = CacheWriter(result.cache.path, spec), stream_rows(spec, engine, jobs, encoded)
     label = "Extracting" if encoded == TOKENS else f"Extracting {encoded} vectors"
@@ -68,6 +74,11 @@ def fill(
                 for name, start in job.starts.items():
                     writer.begin(video, *start, str(job.source.path), event.stamp, event.digest, name)
                 continue
+            if isinstance(event, Findings):  # this comes before the chunk that ends the video
+                losses[video] = event.loss
+                if event.remark and encoded == TOKENS:
+                    progress.note(f"{job.source.path}: {event.remark}.")
+                continue
             if isinstance(event, VideoError):
                 writer.abandon(video)
                 result.skipped[video] = event.cause
@@ -76,7 +87,14 @@ def fill(
             else:
                 for name in filter(job.starts.__contains__, event.rows):
                     new = slice(max(0, job.starts[name].first - event.first), None)
-                    writer.add(video, event.rows[name][new], event.seconds[new], event.ends, name)
+                    writer.add(
+                        video,
+                        event.rows[name][new],
+                        event.seconds[new],
+                        event.ends,
+                        name,
+                        losses.pop(video, "") if name == TOKENS and event.ends else "",
+                    )
                 ends = event.ends and (encoded in event.rows or job.first_frame == math.inf)
                 made = len(event.seconds) if encoded in event.rows else int(ends)
                 result.crops += event.crops

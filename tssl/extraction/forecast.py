@@ -8,7 +8,7 @@ from time import perf_counter
 import torch
 
 from tssl._core.errors import TsslError, VideoError
-from tssl._core.hardware import core_count
+from tssl._core.limits import core_count
 from tssl._core.progress import Progress
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.cache.streams import FLOW, TEXT

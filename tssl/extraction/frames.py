@@ -5,6 +5,7 @@ import os
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
@@ -16,10 +17,11 @@ import numpy as np
 from tssl.cache.spec import TEXT_FPS, CacheSpec, ExtractSettings
 from tssl.encoders.info import EncoderInfo
 from tssl.video.clock import sampling_ticks
+from tssl.video.damage import Damage
 from tssl.video.frames import FLOW_FPS, thumbnail
 from tssl.video.isolation import isolated
 from tssl.video.perturb import perturbed
-from tssl.video.reader import WHOLE, decode, frames_at, header, lazy_frames
+from tssl.video.reader import WHOLE, decode, header, lazy_frames
 
 MIN_FRAMES = 4  # that a very short clip gets, or half as many at a rate as low as the text stream's
 _LONGEST_STILL = 10.0  # seconds, after which even an unchanged frame is encoded
@@ -43,10 +45,19 @@ class FlowRows:
     ends: bool
 
 
+@dataclass(frozen=True)
+class Findings:
+    """This follows the last frame of a whole video. Both are empty for nearly every video."""
+
+    loss: str
+    remark: str
+
+
 def shrunk(pixels: np.ndarray, encoder: EncoderInfo) -> np.ndarray:
     """Shrink a large frame once, with timm's own resize, before any view is cut from it.
 
     Scaling while decoding is no faster, and moves tokens further from timm's (a cosine of 0.9986 at 720p).
+    The caller does this and not the decoder process, which so needs no PyTorch.
     """
     if min(pixels.shape[:2]) <= 1.5 * encoder.image_size:
         return pixels
@@ -132,7 +143,7 @@ class _FlowBuffer:
 
 def kept_frames(
     path: Path, spec: CacheSpec, skip: float = 0, span: tuple[float, float] = WHOLE, **options: Any
-) -> Iterator[KeptFrame | FlowRows]:
+) -> Iterator[KeptFrame | FlowRows | Findings]:
     """Yield the frames to embed, apart from the first `skip`, and all of the flow if the cache has any."""
     settings, tick_of = spec.settings, _clock(path, spec.settings, span)
     flow = _FlowBuffer() if settings.flow else None
@@ -141,7 +152,8 @@ def kept_frames(
     count, last_tick, sent = 0, -1.0, -1
     number, changed_at = 0, -math.inf  # of the last frame that changed
     changed_picture: Any = None
-    for index, seconds, pixels in lazy_frames(path, settings.decoder, span=span, **options):
+    damage = Damage() if span == WHOLE else None
+    for index, seconds, pixels in lazy_frames(path, settings.decoder, span=span, damage=damage, **options):
         picture = _pictures(path, settings, seconds, pixels)
         if (tick := tick_of(index, seconds)) > last_tick:
             # A frame is compared with the last one that was encoded, so that a slow change adds up.
@@ -150,9 +162,7 @@ def kept_frames(
             if waited >= _LONGEST_STILL or changed(changed_picture(small=True), picture(small=True), margin):
                 number, changed_at, changed_picture = count, seconds, picture
             if count >= skip:
-                frame = KeptFrame(
-                    seconds, number, None if number == sent else shrunk(changed_picture(), spec.encoder)
-                )
+                frame = KeptFrame(seconds, number, None if number == sent else changed_picture())
                 sent = number
                 if flow:
                     flow.frames.append((frame, settings.moving and number == count))
@@ -163,11 +173,17 @@ def kept_frames(
             yield from flow.release(flow.meter.add(seconds, picture(small=True)))
     if flow:
         yield from flow.finish()
+    if damage:
+        yield Findings(damage.loss(), damage.remark())
 
 
-def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[KeptFrame | FlowRows]:
+def frames_of(spec: CacheSpec, path: Path, **options: Any) -> Generator[KeptFrame | FlowRows | Findings]:
     """Decode a video in a separate process. `options` are those of `kept_frames` and `lazy_frames`."""
-    return isolated(kept_frames, path, spec, **options)
+    with closing(isolated(kept_frames, path, spec, **options)) as items:
+        for item in items:
+            if isinstance(item, KeptFrame) and item.pixels is not None:
+                item.pixels = shrunk(item.pixels, spec.encoder)
+            yield item
 
 
 def first_frames(path: Path, spec: CacheSpec, position: float, count: int) -> Iterator[np.ndarray]:
@@ -176,8 +192,4 @@ def first_frames(path: Path, spec: CacheSpec, position: float, count: int) -> It
     frames, fps = header(path)
     start, _ = next(decode(path, position * frames / fps), (0.0, None))  # nothing before it must be decoded
     kept: Iterator[Any] = kept_frames(path, plain, span=(start, math.inf))
-    return (frame.pixels for frame in islice(kept, count))
-
-
-def shrunk_frames_at(path: Path, times: list[float], encoder: EncoderInfo) -> Iterator[np.ndarray]:
-    return (shrunk(pixels, encoder) for pixels in frames_at(path, times))
+    return (frame.pixels for frame in islice(kept, count) if not isinstance(frame, Findings))

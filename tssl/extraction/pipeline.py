@@ -17,14 +17,14 @@ from itertools import chain
 import numpy as np
 
 from tssl._core.errors import VideoError
-from tssl._core.hardware import core_count
+from tssl._core.limits import DECODER_BYTES, core_count, worker_count
 from tssl.cache.spec import CacheSpec
 from tssl.cache.streams import FLOW, TOKENS
 from tssl.engines.base import Engine, whole_groups
 from tssl.extraction.embedder import embed_frames
-from tssl.extraction.frames import FlowRows, KeptFrame, frames_of
+from tssl.extraction.frames import Findings, FlowRows, KeptFrame, frames_of
 from tssl.extraction.jobs import Job
-from tssl.video.reader import as_video_error
+from tssl.video.sources import as_video_error
 
 _MAX_CODEC_THREADS = 8
 
@@ -49,8 +49,8 @@ class Chunk:
     unchanged: list[int] = field(default_factory=list)  # the rows whose tokens repeat those before
 
 
-type Event = Opened | Chunk | VideoError
-type _Queued = tuple[Job, Future[Chunk] | Chunk | Opened | Exception] | None  # None: a decoder has finished
+type Event = Opened | Chunk | Findings | VideoError
+type _Queued = tuple[Job, Future[Chunk] | Event | Exception] | None  # None: a decoder has finished
 
 
 class _Stopped(Exception):
@@ -76,7 +76,7 @@ def stream_rows(
     cores = core_count()
     # A CPU engine needs most cores itself, unless few frames are encoded; a GPU needs them all to decode.
     spare = cores // 4 if engine.device.type == "cpu" and not spec.settings.flow else cores
-    decoders = min(len(jobs), max(2, spare))
+    decoders = min(len(jobs), worker_count(DECODER_BYTES, max(2, spare)))
     codec_threads = min(_MAX_CODEC_THREADS, max(1, spare // max(1, decoders)))
     chunk_frames = whole_groups(max(1, engine.batch_crops // spec.settings.views), spec.encoder.frames)
     waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -105,6 +105,9 @@ def stream_rows(
                 opening = [item] if (item := next(decoded, None)) else []
                 emit((job, Opened(stamp, source.digest() if job.span == Job.span else "")))
             for item in chain(opening, decoded):
+                if isinstance(item, Findings):
+                    emit((job, item))
+                    continue
                 if isinstance(item, FlowRows):
                     emit((job, Chunk({FLOW: item.rows}, item.seconds, flow_rows, item.ends)))
                     flow_rows += len(item.rows)
@@ -142,7 +145,8 @@ def stream_rows(
                         _fill_unchanged(event, event.rows[encoded], job.source.id, latest)
                         if not all(np.isfinite(rows).all() for rows in event.rows.values()):
                             event = VideoError(
-                                job.source.path, "its tokens are not finite; use precision fp32"
+                                job.source.path,
+                                "the encoder gives it tokens beyond float16; use another encoder",
                             )
                     if isinstance(event, Exception) and not isinstance(event, VideoError):
                         raise event

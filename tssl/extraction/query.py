@@ -16,7 +16,7 @@ from tssl.engines.base import Engine
 from tssl.engines.choice import MIN_CROPS_TO_CONVERT
 from tssl.extraction.embedder import stored_engine
 from tssl.extraction.jobs import Job, Start, estimate
-from tssl.extraction.pipeline import Chunk, stream_rows
+from tssl.extraction.pipeline import Chunk, Findings, stream_rows
 from tssl.video.sources import Source
 
 
@@ -47,6 +47,8 @@ class QueryEmbedder:
             for _, event in events:
                 if isinstance(event, VideoError):
                     raise event
+                if isinstance(event, Findings) and event.loss and own:
+                    self.progress.note(f"Damaged {path}: {event.loss}")
                 if isinstance(event, Chunk):
                     for name in event.rows:
                         chunks[name].append(event)

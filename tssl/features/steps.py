@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from tssl._core.hardware import core_count, torch_threads
+from tssl._core.hardware import torch_threads
+from tssl._core.limits import core_count
 from tssl._core.progress import Phase, Progress
 from tssl.cache.reader import FeatureCache
 from tssl.cache.streams import FLOW, MOVING, TEXT, TOKENS, Track, Tracks

@@ -11,6 +11,7 @@ from tssl._core.artefact import PathLike, existing_manifest, fingerprint
 from tssl._core.errors import SettingError, TsslError, check_range
 from tssl._core.hardware import pick_device
 from tssl._core.launch import check_alone
+from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.labels import label_matrix
@@ -101,6 +102,7 @@ def _probe(
     return {**probe.fusion.statistics, "layer": probe.layer}, fields
 
 
+@sole_writer
 def fit(
     cache: PathLike | FeatureCache,
     dataset: PathLike,

@@ -148,4 +148,4 @@ def on_cache(
         if made.skipped and not made.extracted:
             video, cause = next(iter(made.skipped.items()))
             raise TsslError(f"no video of {videos} can be read. The first is {video}: {cause}")
-        return replace(label(made.cache), skipped=made.skipped)
+        return replace(label(made.cache), skipped=made.faults)

@@ -12,7 +12,7 @@ from joblib import Parallel, delayed
 
 from tssl._core.artefact import PathLike, fingerprint
 from tssl._core.errors import SettingError
-from tssl._core.hardware import core_count
+from tssl._core.limits import TRAINER_BYTES, worker_count
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.intervals import UNLABELLED, filled_intervals, labels_at
@@ -105,7 +105,9 @@ class Recordings:
             )
 
         pays = len(folds) > 2 and sum(map(len, self.steps.values())) > _STEPS_FOR_PROCESSES
-        parallel = Parallel(jobs or (min(core_count(), len(folds)) if pays else 1), return_as="generator")
+        parallel = Parallel(
+            jobs or (min(worker_count(TRAINER_BYTES), len(folds)) if pays else 1), return_as="generator"
+        )
         trained = parallel(starmap(call, folds))
         return [
             model for _, model in zip(tracked(folds, "Training", "models", progress), trained, strict=True)

@@ -33,10 +33,16 @@ def boundary_similarity(found: np.ndarray, true: np.ndarray) -> float:
     return float(2 * precision * recall / (precision + recall)) if precision + recall else 0.0
 
 
-def joint_errors(found: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """Return [frame, joint] distances, in units of 0.6 times the diagonal of the frame's true joint box."""
-    diagonals = np.linalg.norm(np.ptp(true, axis=1), axis=1, keepdims=True)
-    return np.linalg.norm(found - true, axis=2) / np.maximum(0.6 * diagonals, 1e-9)
+def joint_errors(found: np.ndarray, true: np.ndarray, box_of_all: bool = False) -> np.ndarray:
+    """Return [frame, joint] distances, in units of 0.6 times the diagonal of the frame's true joint box.
+
+    The protocol's box is around those joints alone that are not lost.
+    """
+    inside = np.isfinite(found) | box_of_all
+    sides = true.max(1, initial=-np.inf, where=inside) - true.min(1, initial=np.inf, where=inside)
+    return np.linalg.norm(found - true, axis=2) / np.maximum(
+        0.6 * np.linalg.norm(sides, axis=1, keepdims=True), 1e-9
+    )
 
 
 def pck(errors: np.ndarray, count_lost: bool = False) -> dict[str, float]:

@@ -128,7 +128,9 @@ def _follow(job: LabelledVideo, tracker: Tracker, folder: Path, show: ShowFrame)
             true = read_mask(truths[name])
             if true.shape != mask.shape:
                 raise VideoError(truths[name], "the mask has another size than its frame; download it again")
-            pairs = [((mask == one) & (true != VOID), true == one) for one in ids[1:]]
+            pairs = [
+                (mask == one, true == one) for one in ids[1:]
+            ]  # here the toolkit takes void for background
             scores.append([(region_similarity(*pair), boundary_similarity(*pair)) for pair in pairs])
     means = 100 * np.mean(scores, axis=0) if scores else ()
     return {str(one): {"j": float(j), "f": float(f)} for one, (j, f) in zip(ids[1:], means, strict=False)}

@@ -25,6 +25,7 @@ from tssl.video.reader import first_frame
 from tssl.video.sources import find_videos
 
 SIGMA_CELLS, TOP_CELLS, MAX_JOINTS = 0.5, 3, 1000
+_ERRORS = {"errors": False, "errors_with_lost": True}  # by whether the box holds the lost joints too
 _JHMDB_TRUNK = ((0, 1), (0, 2), (0, 3), (0, 4), (1, 5), (1, 6))
 _JHMDB_BONES = (*_JHMDB_TRUNK, *((joint, joint + 4) for joint in range(3, 11)))
 
@@ -85,8 +86,11 @@ def _follow(job: LabelledVideo, tracker: Tracker, folder: Path, show: ShowFrame)
     stored = [[None if np.isnan(x) else [round(x, 2), round(y, 2)] for x, y in row.tolist()] for row in found]
     write_json(folder / "joints.json", stored)
     frames = min(len(true), len(found))  # some of JHMDB's videos go on after their joints
-    errors = joint_errors(np.array(found)[1:frames], true[1:frames])
-    return {"errors": [[None if np.isnan(error) else error for error in row] for row in errors.tolist()]}
+    errors = {
+        name: joint_errors(np.array(found)[1:frames], true[1:frames], box_of_all)
+        for name, box_of_all in _ERRORS.items()
+    }
+    return {name: np.where(np.isnan(own), np.array(None), own).tolist() for name, own in errors.items()}
 
 
 def _jhmdb_jobs(root: Path, dataset: PathLike | None, progress: Progress) -> Iterator[LabelledVideo]:
@@ -132,10 +136,12 @@ def propagate_pose(
     else:
         jobs = [LabelledVideo(root.stem, root, [Path(first)])]
     videos, skipped = run_jobs("joints", _follow, jobs, out, {"size": 320, **options})
-    errors = np.array([frame for video in videos.values() for frame in video["errors"]], float)
+    errors, with_lost = (
+        np.array([frame for video in videos.values() for frame in video[name]], float) for name in _ERRORS
+    )
     result = {
         "pck": pck(errors) if errors.size else None,
-        "pck_with_lost": pck(errors, count_lost=True) if errors.size else None,
+        "pck_with_lost": pck(with_lost, count_lost=True) if errors.size else None,
         "videos": len(videos),
         "joints": errors.size,
         "lost": int(np.isnan(errors).sum()),

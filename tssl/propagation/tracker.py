@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tssl._core.artefact import (
+    FORMAT,
     PathLike,
     claim_folder,
     fingerprint,
@@ -23,13 +24,14 @@ from tssl._core.artefact import (
 )
 from tssl._core.errors import TsslError, VideoError
 from tssl._core.hardware import pick_device
+from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT, Phase, Progress
 from tssl._core.settings import Range, Settings
 from tssl.encoders.image import load_encoder
 from tssl.encoders.info import DINO
 from tssl.encoders.patches import PatchEncoder, patch_size
 from tssl.engines.base import Engine
-from tssl.engines.choice import MIN_CROPS_TO_CONVERT, float_engine, half_precision
+from tssl.engines.choice import MIN_CROPS_TO_CONVERT, float_engine
 from tssl.propagation.nearest import Propagator
 from tssl.video import render
 from tssl.video.isolation import isolated, isolated_call
@@ -80,7 +82,8 @@ class Tracker:
 
     def engine(self, shape: tuple[int, int]) -> Engine:
         if shape not in self._engines:
-            precision = half_precision(self.device) if self.settings.precision == "auto" else "fp32"
+            precision = "fp16" if self.device.type == "cuda" else "bf16"
+            precision = precision if self.settings.precision == "auto" else "fp32"
             patches = PatchEncoder(self.encoder, *shape, self.settings.layer)
             engine = float_engine(patches, shape, precision, self.device, MIN_CROPS_TO_CONVERT, self.progress)
             self._engines = {shape: engine}  # Only the latest engine is kept.
@@ -130,6 +133,7 @@ def _check_outputs(job: LabelledVideo, out: Path) -> None:
                 raise TsslError(f"{given} would be replaced by the results; copy it elsewhere, and give that")
 
 
+@sole_writer
 def run_jobs(
     task: str, follow: Follow, jobs: Sequence[LabelledVideo], out: Path, options: dict[str, Any]
 ) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
@@ -152,7 +156,7 @@ def run_jobs(
         frames, fps = isolated_call(header, job.video)
         phase.total = phase.done + max(1, round(frames)) * remaining
         stamps = [Source("", path).stamp() for path in (job.video, *job.annotations)]
-        key = fingerprint([asdict(settings), tracker.encoder.info.weights, stamps])
+        key = fingerprint([asdict(settings), tracker.encoder.info.weights, stamps, FORMAT])
         folder, overlay_path, record = _outputs(job, out)
         complete = all(path.exists() for path in (folder, overlay_path, record))
         if complete and (stored := read_json(record))["key"] == key:

@@ -16,6 +16,7 @@ from tssl._core.artefact import (
 )
 from tssl._core.errors import check_range
 from tssl._core.launch import check_alone
+from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row, by_video, csv_bytes, table_bytes
@@ -92,6 +93,7 @@ def _page(found: Discovery, cache: FeatureCache) -> Iterator[str]:
         yield gallery(rows[:_EXAMPLES], [row.video for row in rows])
 
 
+@sole_writer
 def discover(
     cache: PathLike | FeatureCache,
     out: PathLike,

@@ -10,7 +10,7 @@ import numpy as np
 
 from tssl._core.artefact import PathLike, write_file
 from tssl._core.errors import TsslError, VideoError
-from tssl._core.hardware import core_count
+from tssl._core.limits import DECODER_BYTES, worker_count
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row
 from tssl.video import previews
@@ -69,7 +69,7 @@ def strips(cache: FeatureCache, rows: Iterable[Row]) -> dict[Row, str]:
         except VideoError:
             return "<small>No picture: the video has moved, or its tokens were imported.</small>"
 
-    with ThreadPoolExecutor(core_count()) as pool:
+    with ThreadPoolExecutor(worker_count(DECODER_BYTES)) as pool:
         return dict(zip(rows := set(rows), pool.map(strip, rows), strict=True))
 
 

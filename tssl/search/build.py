@@ -24,6 +24,7 @@ from tssl._core.artefact import (
     write_manifest,
 )
 from tssl._core.errors import TsslError, check_range
+from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT, Progress
 from tssl._core.settings import given
 from tssl.cache import arrays
@@ -34,7 +35,7 @@ from tssl.encoders.files import local_files
 from tssl.encoders.info import EncoderInfo
 from tssl.features.readout import load_head
 from tssl.features.windows import MOMENT_SECONDS
-from tssl.search.builder import SubIndexBuilder
+from tssl.search.builder import SubIndexBuilder, too_sparse
 from tssl.search.index import ENCODER, HEAD, LONG_SECONDS, SOURCES, VideoIndex
 from tssl.search.subindex import SubIndex
 from tssl.search.words import TextBuilder
@@ -78,6 +79,7 @@ def _write_model(out: Path, cache: FeatureCache, head: Head | None, rebuild: boo
     return name
 
 
+@sole_writer
 def build_index(
     cache: PathLike | FeatureCache,
     out: PathLike,
@@ -101,6 +103,9 @@ def build_index(
     claim_folder(out, "index", options=DEFAULTS, layers={}, building={})
     stored = read_manifest(out, "index")
     options = stored["options"] | given({"window": window, "recall": recall, "exact": exact})
+    if window is None and too_sparse(cache, options["window"]):
+        progress.note("The frames lie too far apart for moments, so only whole videos are indexed.")
+        options["window"] = 0.0
     if head is None and not rebuild and (kept := out / stored.get("model", "") / HEAD).exists():
         head = load_head(kept, device)
     if head is not None:

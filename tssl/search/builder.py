@@ -15,6 +15,7 @@ from tssl._core.artefact import (
 from tssl._core.errors import TsslError
 from tssl._core.progress import Phase, Progress
 from tssl.cache.reader import FeatureCache
+from tssl.cache.streams import FLOW
 from tssl.features.fusion import MIN_VIDEOS_TO_STANDARDISE, Mix, feature_mixes
 from tssl.features.readout import cache_components
 from tssl.features.spans import Components, joined
@@ -29,6 +30,15 @@ _VIDEOS_AT_ONCE = 64
 _MAX_WINDOWS_A_FRAME = 200
 
 
+def too_sparse(cache: FeatureCache, window_seconds: float) -> bool:
+    """Return whether nearly all windows of this length would only repeat their neighbours."""
+    densest = cache.reader(FLOW) if cache.spec.settings.timed_by_flow else cache
+    return (
+        window_counts(cache.durations, window_seconds).sum()
+        > _MAX_WINDOWS_A_FRAME * densest.frame_counts.sum()
+    )
+
+
 @dataclass
 class SubIndexBuilder:
     cache: FeatureCache
@@ -40,7 +50,7 @@ class SubIndexBuilder:
     def __post_init__(self) -> None:
         self.counts = window_counts(self.cache.durations, self.window_seconds)
         self.rows = int(self.counts.sum())
-        if self.rows > _MAX_WINDOWS_A_FRAME * self.cache.frame_counts.sum():
+        if too_sparse(self.cache, self.window_seconds):
             raise TsslError(
                 f"the frames of {self.cache.path} are too sparse for such windows; raise --window"
             )

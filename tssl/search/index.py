@@ -28,8 +28,7 @@ from tssl.search.moments import QueryVectors, find_moments, find_videos_like, qu
 from tssl.search.queries import Examples, Query, SearchOptions
 from tssl.search.subindex import Hit, SubIndex
 from tssl.search.words import WordSearch
-from tssl.video.reader import as_video_error
-from tssl.video.sources import Source, is_image
+from tssl.video.sources import Source, as_video_error, is_image
 
 if TYPE_CHECKING:
     from tssl.extraction.query import QueryEmbedder
@@ -65,7 +64,7 @@ class VideoIndex:
         return path if isinstance(path, VideoIndex) else cls(Path(path), head, device, progress)
 
     def _subindex(self, kind: str) -> SubIndex:
-        return SubIndex.read(self.path / Path(self._manifest["layers"][kind]).name)
+        return SubIndex.read(self.path / Path(self._manifest["layers"][kind]).name, device=self._device)
 
     @cached_property
     def moments(self) -> SubIndex:

@@ -1,7 +1,11 @@
 """FAISS holds vectors in numbered rows. It searches exactly, or by an inverted file tuned to a recall."""
 
 import math
+import subprocess
+import sys
 import threading
+from ctypes.util import find_library
+from functools import cache
 from typing import Any
 
 import faiss
@@ -11,22 +15,45 @@ from faiss.contrib.inspect_tools import get_invlist_sizes
 MAX_EXACT = 20_000  # vectors; an exact search of this many takes about 10 ms
 TRAINING_ROWS = 40_000
 _MAX_GPU_K = 2048
-_MIN_GPU_PAIRS = 5_000_000  # less than this is done on a CPU before CUDA has started
+_MIN_GPU_PAIRS = 100_000_000  # less than this is done on a CPU before CUDA has started
 _TUNING_K, _BLOCK = 10, 16_384
 
 
-class VectorStore:
-    """A store searches by inner product. It moves to the GPUs once there is enough work for them."""
+_TRIAL = """
+import faiss, numpy
+index = faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), {}, faiss.IndexFlatIP(8))
+index.add(vectors := numpy.eye(8, dtype="f4"))
+assert index.search(vectors, 1)[1].ravel().tolist() == list(range(8))
+"""
 
-    def __init__(self, index: Any) -> None:
-        self.index = index
+
+@cache
+def _gpu_of(device: str) -> int | None:
+    """Return the number of the device's GPU, if FAISS can use it.
+
+    Another process tries it first, because FAISS aborts on a driver or an architecture that it lacks.
+    """
+    kind, _, number = device.partition(":")
+    if kind not in ("auto", "cuda") or not (hasattr(faiss, "StandardGpuResources") and find_library("cuda")):
+        return None
+    trial = subprocess.run(
+        [sys.executable, "-P", "-c", _TRIAL.format(gpu := int(number or 0))], capture_output=True
+    )
+    return None if trial.returncode else gpu
+
+
+class VectorStore:
+    """A store searches by inner product. It moves to the GPU of `device` once there is enough work."""
+
+    def __init__(self, index: Any, device: str = "cpu") -> None:
+        self.index, self.device = index, device
         self._on_gpu: Any = None
         self._pairs = 0
         self._gpu_lock = threading.Lock()  # a GPU index serves one thread at a time
 
     @classmethod
-    def over(cls, vectors: np.ndarray) -> VectorStore:
-        store = cls(faiss.IndexFlatIP(vectors.shape[1]))
+    def over(cls, vectors: np.ndarray, device: str = "cpu") -> VectorStore:
+        store = cls(faiss.IndexFlatIP(vectors.shape[1]), device)
         store.add(vectors)
         return store
 
@@ -66,18 +93,25 @@ class VectorStore:
     def vectors(self, rows: np.ndarray) -> np.ndarray:
         return self.index.reconstruct_batch(np.ravel(rows)).reshape(*np.shape(rows), self.index.d)
 
+    def _search_on(self, gpu: int, queries: np.ndarray, k: int, nprobe: int) -> tuple[np.ndarray, np.ndarray]:
+        with self._gpu_lock:
+            if self._on_gpu is None:
+                self._on_gpu = faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), gpu, self.index)
+            if nprobe:
+                faiss.GpuParameterSpace().set_index_parameter(self._on_gpu, "nprobe", nprobe)
+            return self._on_gpu.search(queries, k)
+
     def search(self, queries: np.ndarray, k: int, nprobe: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """Return scores and rows, each [query, min(k, size)], best first. A row that is not found is -1."""
         queries, k = np.ascontiguousarray(queries, np.float32), min(k, len(self))
         nprobe = min(self.lists, max(nprobe, math.ceil(4 * k * self.lists / len(self))))
         self._pairs += len(queries) * len(self)
-        if self._pairs >= _MIN_GPU_PAIRS and max(k, nprobe) <= _MAX_GPU_K and faiss.get_num_gpus():
-            with self._gpu_lock:
-                if self._on_gpu is None:
-                    self._on_gpu = faiss.index_cpu_to_all_gpus(self.index)
-                if nprobe:
-                    faiss.GpuParameterSpace().set_index_parameter(self._on_gpu, "nprobe", nprobe)
-                return self._on_gpu.search(queries, k)
+        pays = self._pairs >= _MIN_GPU_PAIRS and max(k, nprobe) <= _MAX_GPU_K
+        if pays and (gpu := _gpu_of(self.device)) is not None:
+            try:
+                return self._search_on(gpu, queries, k, nprobe)
+            except RuntimeError:  # its memory is full
+                self.device, self._on_gpu = "cpu", None
         options = faiss.SearchParametersIVF()
         options.nprobe = nprobe
         return self.index.search(queries, k, params=options if nprobe else None)

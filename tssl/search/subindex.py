@@ -77,14 +77,16 @@ class SubIndex(Contents):
         return cls(fusion, store, key=key, window=window, weights=weights, motion=motion, fitted=rows)
 
     @classmethod
-    def read(cls, folder: Path, to_change: bool = False) -> SubIndex:
+    def read(cls, folder: Path, to_change: bool = False, device: str = "cpu") -> SubIndex:
         """Read a subindex. Unless it is to change, its vectors are mapped, so a query need not copy them."""
         try:
             contents, files = read_json(folder / _TABLE), [folder / _VECTORS, folder / _STATISTICS]
             checks = to_change or files[0].stat().st_size < _CHECKED_BYTES
             if checks and list(map(file_crc, files)) != contents["crc32"]:
                 raise OSError
-            store = VectorStore(faiss.read_index(str(files[0]), 0 if to_change else faiss.IO_FLAG_MMAP_IFC))
+            store = VectorStore(
+                faiss.read_index(str(files[0]), 0 if to_change else faiss.IO_FLAG_MMAP_IFC), device
+            )
             return cls(Fusion(contents["weights"], safetensors.numpy.load_file(files[1])), store, **contents)
         except RuntimeError, OSError, KeyError, TypeError, safetensors.SafetensorError:
             raise TsslError(f"{folder} is missing or damaged; run `tssl index` again") from None

@@ -122,6 +122,6 @@ class Classifier:
 
     def predict(self, videos: PathLike | list[Source], progress: Progress = SILENT) -> Predictions:
         """Classify a video, a folder of them, or a list."""
-        collection = Collection(find_videos(videos), self.spec, None, progress, self.fps)
+        collection = Collection(find_videos(videos, progress), self.spec, None, progress, self.fps)
         found = self.probabilities(collection, np.arange(len(collection.sources)))
         return Predictions.of_videos(found, self.labels, self.multi_label, collection.skipped)

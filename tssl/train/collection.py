@@ -12,19 +12,19 @@ from torch import Tensor
 from tssl._core import ranks
 from tssl._core.artefact import SaveTimer, read_json, write_json
 from tssl._core.errors import TsslError, VideoError
-from tssl._core.hardware import core_count
+from tssl._core.limits import DECODER_BYTES, worker_count
 from tssl._core.progress import Phase, Progress
 from tssl.cache.spec import CacheSpec
 from tssl.datasets.folds import hold_out
 from tssl.datasets.table import Row
 from tssl.encoders.files import METADATA
-from tssl.extraction.frames import shrunk_frames_at
+from tssl.extraction.frames import shrunk
 from tssl.video import render
 from tssl.video.clock import Clock, median_fps, sampling_ticks
 from tssl.video.isolation import isolated, isolated_call
 from tssl.video.metadata import VideoMetadata, read_metadata
-from tssl.video.reader import as_video_error
-from tssl.video.sources import Source
+from tssl.video.reader import frames_at
+from tssl.video.sources import Source, as_video_error
 
 
 def _scan(
@@ -50,7 +50,7 @@ def _scan(
 
     own, timer = sources[ranks.rank() :: ranks.count()], SaveTimer()
     with (
-        ThreadPoolExecutor(cores := core_count()) as pool,
+        ThreadPoolExecutor(cores := worker_count(DECODER_BYTES)) as pool,
         Phase(progress, "Checking", "files", len(own)) as phase,
     ):
         for source, result in zip(own, pool.map(read, own, buffersize=4 * cores), strict=True):
@@ -75,12 +75,16 @@ class Collection:
     ) -> None:
         """Leave out the videos that do not decode. Pass a trained model's `fps`, or None for the median."""
         self.spec, self.progress, found = spec, progress, _scan(sources, folder, progress)
-        self.skipped: dict[str, str] = {}  # video id to cause
+        self.skipped: dict[str, str] = {}  # video id to cause, of those that are left out in whole or in part
         for source in sources:
             if isinstance(cause := found[source.id], str):
                 self.skip(source, cause)
         self.sources = [source for source in sources if source.id not in self.skipped]
         self.metadata = [known for source in sources if not isinstance(known := found[source.id], str)]
+        for source, known in zip(self.sources, self.metadata, strict=True):
+            if known.loss:
+                self.skipped[source.id] = known.loss
+                progress.note(f"Damaged {source.path}: {known.loss}")
         self.indices = {source.id: index for index, source in enumerate(self.sources)}
         self.splits = {"train": np.arange(len(self.sources))}
         videos = range(len(self.sources))
@@ -96,7 +100,7 @@ class Collection:
         return times[kept], (times[kept] + times[np.maximum(0, kept - 1)]) / 2
 
     def skip(self, source: Source, cause: str) -> None:
-        if source.id not in self.skipped:
+        if self.skipped.get(source.id) != cause:
             self.skipped[source.id] = cause
             self.progress.note(f"Skipped {source.path}: {cause}")
 
@@ -128,7 +132,8 @@ class Collection:
         """Turn ticks of any shape into [..., height, width, 3] uint8. Each frame is decoded once."""
         wanted, indices = np.unique(ticks, return_inverse=True)
         times = self._kept(video)[1][self.clock.frames(np.array([video]), wanted[None])[0]]
-        pixels = list(isolated(shrunk_frames_at, self.sources[video].path, times.tolist(), self.spec.encoder))
+        decoded = isolated(frames_at, self.sources[video].path, times.tolist())
+        pixels = [shrunk(frame, self.spec.encoder) for frame in decoded]
         if len({frame.shape for frame in pixels}) > 1:  # a seek has passed a change of size
             pixels = [render.resized(frame, *pixels[0].shape[:2]) for frame in pixels]
         return torch.from_numpy(np.stack(pixels)[indices])

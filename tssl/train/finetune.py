@@ -12,6 +12,7 @@ from torch import Tensor
 from tssl._core import ranks
 from tssl._core.artefact import PathLike, read_json, write_json
 from tssl._core.errors import TsslError
+from tssl._core.locks import sole_writer
 from tssl._core.settings import named_options
 from tssl.datasets.folds import VALIDATION
 from tssl.datasets.labels import label_matrix
@@ -94,6 +95,7 @@ def _test(run: TrainingRun, collection: Collection, videos: np.ndarray, truth: n
 
 
 @named_options
+@sole_writer
 def finetune(
     videos: PathLike,
     dataset: PathLike,
@@ -108,7 +110,8 @@ def finetune(
     A `head` brings its own encoder and sampling; without one, a new head of the preset is trained. A video
     model as the encoder needs no head, and `backbone` ("swin" or "timesformer") inflates an encoder to one.
     """
-    run, sources = TrainingRun(out, "classifier", options), find_videos(videos)
+    run = TrainingRun(out, "classifier", options)
+    sources = find_videos(videos, run.progress)
     preset = options.get("preset", "default")
     rows = match_rows(dataset, [source.id for source in sources], run.progress)
     _train_rows(rows, dataset)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tssl._core.artefact import PathLike
+from tssl._core.locks import sole_writer
 from tssl._core.settings import named_options
 from tssl.datasets.folds import VALIDATION
 from tssl.datasets.table import Row, train_rows
@@ -114,6 +115,7 @@ class TrainedEncoder:
         return cls(path, manifest.get("first", {}), manifest["kept"], manifest["skipped"])
 
 
+@sole_writer
 def train_encoder(
     videos: PathLike | list[Source],
     out: PathLike,
@@ -122,7 +124,8 @@ def train_encoder(
     options: Mapping[str, Any],
     kind: type[FrameObjective] = FrameObjective,
 ) -> TrainedEncoder:
-    run, sources = TrainingRun(out, "encoder", options), find_videos(videos)
+    run = TrainingRun(out, "encoder", options)
+    sources = find_videos(videos, run.progress)
     rows = enough_rows(train_rows(dataset, [source.id for source in sources], run.progress), settings)
     start = Start.load(options, out)
     identity = {"method": kind.method, "start": start.spec.token_space()}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tssl._core import ranks
 from tssl._core.errors import TsslError, VideoError
-from tssl._core.hardware import core_count
+from tssl._core.limits import DECODER_BYTES, core_count, worker_count
 from tssl.temporal.samplers import epoch_shares
 from tssl.train.collection import Collection
 from tssl.video import render
@@ -77,7 +77,8 @@ class Loader:
         self.collection, self.crop, self.device = collection, crop, device
         self.waited = 0.0  # seconds
         # A CPU needs most of its cores to train; a GPU needs them all to decode for it.
-        self._pool = ThreadPoolExecutor(max(2, core_count() // 4) if device.type == "cpu" else core_count())
+        wanted = max(2, core_count() // 4) if device.type == "cpu" else None
+        self._pool = ThreadPoolExecutor(worker_count(DECODER_BYTES, wanted))
         self._pending: dict[str, list[Future[Tensor]]] = {}
 
     def __enter__(self) -> Loader:

@@ -163,7 +163,7 @@ class Stepper:
                 loss.backward()
             losses.append(loss.detach())
         if self.clip_norm:
-            nn.utils.clip_grad_norm_(self.objective.parameters(), self.clip_norm, foreach=True)
+            nn.utils.clip_grad_norm_(self.objective.parameters(), self.clip_norm)
         for group in self.optimiser.param_groups:
             group["lr"] = learning_rate * group["share"]
         self.optimiser.step()

@@ -11,6 +11,7 @@ from torch import Tensor
 from tssl._core import ranks
 from tssl._core.artefact import PathLike, differences, write_manifest
 from tssl._core.errors import SettingError, TsslError
+from tssl._core.locks import sole_writer
 from tssl._core.progress import Progress
 from tssl._core.settings import given, named_options
 from tssl.cache.reader import FeatureCache
@@ -97,6 +98,7 @@ def _explain(batches: ClipBatches, videos: int, asked: TemporalSettings, progres
             )
 
 
+@sole_writer
 def train_head(
     cache: FeatureCache,
     out: PathLike,

@@ -5,15 +5,20 @@ frame. Its times are wrong for AVI and edit lists, so the timeline comes from Py
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import repeat
 from pathlib import Path
 
+import av
 import numpy as np
 from PIL import Image
 
 from tssl._core.errors import TsslError, VideoError
 from tssl.video import pyav_decoder
+from tssl.video.container import open_stream, packets, timing
+from tssl.video.conversion import is_plain
+from tssl.video.damage import Damage
 from tssl.video.frames import LazyFrame, stretch, thumbnail, with_times
 
 
@@ -44,11 +49,23 @@ def _pictures(path: Path) -> Iterator[np.ndarray]:
         yield from repeat(last, min(repeats, real - shown))
 
 
+def can_read(path: Path) -> bool:
+    """Return whether decord gives the same pictures as PyAV. It has no policy for damage, for one."""
+    with open_stream(path) as (container, stream):
+        damage, first = Damage(), None
+        for packet in pyav_decoder.checked_packets(container, stream, damage):
+            with suppress(av.FFmpegError):
+                first = first or next(iter(packet.decode()), None)
+        pyav_decoder.check_container(path, container, stream, damage)
+        sound = not (damage.faults or damage.doubts or damage.broken or damage.cut or timing(path).jumps)
+        return sound and len(container.streams.video) == 1 and first is not None and is_plain(first)
+
+
 def decode(path: Path) -> Iterator[LazyFrame]:
-    with pyav_decoder.open_stream(path) as (container, stream):
-        fps, wider = pyav_decoder.frame_rate(stream), stretch(stream.sample_aspect_ratio)
+    with open_stream(path) as (container, stream):
+        fps, wider = timing(path).fps, stretch(stream.sample_aspect_ratio)
         unit, stored_width = float(stream.time_base or 0), stream.cctx.width
-        shown = (packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        shown = (packet.pts for packet in packets(container, stream) if not packet.is_discard)
         stamps = iter(sorted(pts * unit for pts in shown if pts is not None))
 
     def pixels(picture: np.ndarray, small: bool = False) -> np.ndarray:

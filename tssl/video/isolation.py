@@ -1,11 +1,13 @@
 """Decode in child processes, so that a file which hangs or crashes FFmpeg costs that file alone."""
 
 import atexit
+import faulthandler
+import math
 import os
 import pickle
-import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from importlib import import_module
@@ -13,30 +15,40 @@ from pathlib import Path
 from typing import Any
 
 from tssl._core.errors import TsslError, VideoError, one_line
+from tssl._core.limits import core_count
 
 PATIENCE_SECONDS = 120  # without a single frame
+_PIPE_BYTES = 2**23  # for all decoders; Linux allows 64 MB for all pipes of a user
+_HUNG = 1  # the exit code of a child that its timer has ended
 
 _idle: list[subprocess.Popen[bytes]] = []
-_patience = 0  # Only a child process sets this.
+_patience, _renewed = 0, -math.inf  # Only a child process sets these.
 
 
 def alive() -> None:
-    """Restart the alarm that ends a stuck child, even inside C code. Decoders call this at each frame."""
-    if _patience:
-        signal.alarm(_patience)
+    """Restart the timer that ends a stuck child, even inside C code. Decoders call this at each frame."""
+    global _renewed
+    if _patience and time.monotonic() > _renewed + _patience / 20:
+        faulthandler.dump_traceback_later(_patience, exit=True)
+        _renewed = time.monotonic()
 
 
 def _start() -> subprocess.Popen[bytes]:
     path = os.pathsep.join(filter(None, sys.path))
-    return subprocess.Popen(
+    child: Any = subprocess.Popen(
         [sys.executable, "-P", "-c", "from tssl.video.isolation import serve; serve()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
         start_new_session=True,  # Ctrl-C is for the parent; a child ends when its pipes close
-        pipesize=2**20,
     )
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):  # a small pipe is only slower
+            fcntl.fcntl(child.stdout, fcntl.F_SETPIPE_SZ, min(2**20, max(2**16, _PIPE_BYTES // core_count())))
+    return child
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
@@ -45,7 +57,8 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
 
 
 atexit.register(lambda: list(map(_stop, _idle)))
-os.register_at_fork(after_in_child=_idle.clear)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _take() -> subprocess.Popen[bytes]:
@@ -69,7 +82,7 @@ def isolated[T](function: Callable[..., Iterator[T]], path: Path, *more: Any, **
                 break
             yield value
     except EOFError, BrokenPipeError, pickle.UnpicklingError:
-        hung = child.wait() == -signal.SIGALRM
+        hung = child.wait() == _HUNG
         fault = f"gave no frame for {PATIENCE_SECONDS} s" if hung else f"crashed (code {child.returncode})"
         raise VideoError(path, f"the decoder {fault}; try again, or re-encode it") from None
     finally:
@@ -101,10 +114,13 @@ def isolated_call[T](function: Callable[..., T], path: Path, *more: Any) -> T:
 def serve() -> None:
     global _patience
     replies = os.fdopen(os.dup(1), "wb")
+    sys.excepthook = lambda *_: os._exit(2)  # so that only a hang gives that code
     os.dup2(2, 1)  # what a library prints must not land among the replies
 
     def reply(kind: str, value: Any) -> None:
-        signal.alarm(0)  # the parent may be slow to read
+        global _renewed
+        faulthandler.cancel_dump_traceback_later()  # the parent may be slow to read
+        _renewed = -math.inf
         pickle.dump((kind, value), replies, protocol=5)
         replies.flush()
 

@@ -14,9 +14,9 @@ from PIL import Image
 
 from tssl._core.errors import VideoError
 from tssl.video.clock import STAMP_ROUNDING
-from tssl.video.pyav_decoder import open_stream
-from tssl.video.reader import NO_FRAME, as_video_error, decode, header, read_frames
-from tssl.video.sources import is_pictures
+from tssl.video.container import open_stream, timing
+from tssl.video.reader import NO_FRAME, decode, header, read_frames
+from tssl.video.sources import as_video_error, is_pictures
 from tssl.video.writer import video_writer
 
 PREVIEW_SECONDS, _PREVIEW_FPS, _PREVIEW_SIDE = 6.0, 15, 320
@@ -79,7 +79,13 @@ def playback(path: Path) -> dict[str, Any]:
             codec = _BROWSER_CODECS.get(stream.cctx.codec.canonical_name)
             suffix = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mp4", ".webm": "webm"}.get(path.suffix.lower())
             plain = stream.cctx.pix_fmt in ("yuv420p", "yuvj420p") and len(container.streams.video) == 1
-            if codec and suffix and plain and container.duration and not stream.start_time:
+            if (
+                codec
+                and suffix
+                and plain
+                and container.duration
+                and not (stream.start_time or timing(path).jumps)
+            ):
                 kind = f'video/{suffix}; codecs="{codec}"'
     return {"fps": header(path)[1], "type": kind}
 

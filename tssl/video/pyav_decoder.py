@@ -1,98 +1,97 @@
-"""Decode with PyAV, which is the default decoder."""
+"""Decode with PyAV, which is the default decoder. It goes on after an error."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from bisect import bisect_left
+from collections.abc import Iterator
 from itertools import chain, dropwhile
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 import av
-import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import VideoReformatter
 
-from tssl._core.errors import VideoError
-from tssl.video.frames import DEFAULT_FPS, THUMBNAIL_SIDE, LazyFrame, check_size, stretch, with_times
+from tssl.video.container import lacks_its_end, open_stream, passes_over_errors, timing
+from tssl.video.conversion import converter
+from tssl.video.damage import Damage
+from tssl.video.frames import DEFAULT_FPS, LazyFrame, with_times
 
 SEEK_SECONDS = 1.5  # Over a shorter gap, decoding every frame is as quick as seeking.
 _HURRY_MARGIN = 0.5  # seconds before a sought time, from which on every frame is decoded
-# PQ and HLG would look grey and flat as they are, so they are mapped to BT.709.
-_TO_SDR: dict[int, dict[str, Any]] = {trc: {"dst_color_trc": 1, "dst_color_primaries": 1} for trc in (16, 18)}
 
 
-@contextmanager
-def open_stream(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    """Open the file's video stream. FFmpeg's errors become `VideoError`, inside the block too."""
-    if path.exists() and not path.is_file():
-        raise VideoError(path, "it is a pipe or a device; save the video to a file")
-    if path.stat().st_size == 0:
-        raise VideoError(path, "the file is empty; copy or download it again")
+class _NeedsOneThread(Exception):
+    """Several threads report an error late, and good frames are then lost with it."""
+
+
+def _time_by_index(packet: av.Packet, stream: av.VideoStream) -> None:
+    """AVI's demuxer counts the chunks that it finds, so after a lost one only the index has the true time."""
+    entries, position = stream.index_entries, (packet.pos or 0) - 8
+    at = bisect_left(entries, position, key=attrgetter("pos"))
+    if at < len(entries) and entries[at].pos == position and packet.dts is not None:
+        lost = max(0, entries[at].timestamp - packet.dts)
+        packet.dts, packet.pts = packet.dts + lost, None if packet.pts is None else packet.pts + lost
+
+
+def checked_packets(container: InputContainer, stream: av.VideoStream, damage: Damage) -> Iterator[av.Packet]:
+    """Yield the packets up to the end or to an error, and note what is wrong with them."""
+    name, count, listed = container.format.name, 0, len(stream.index_entries)
     try:
-        # FFmpeg gets an open file and no protocol, so a playlist cannot make it open anything else.
-        no_protocols = {"protocol_whitelist": "none"}
-        with path.open("rb") as file, av.open(file, "r", options=no_protocols) as container:
-            cover = av.stream.Disposition.attached_pic
-            streams = [s for s in container.streams.video if not s.disposition & cover]
-            if not streams:
-                holds = "audio only" if container.streams.audio else "no video stream"
-                raise VideoError(path, f"the file has {holds}; remove it from the collection")
-            if streams[0].cctx is None:
-                raise VideoError(path, "FFmpeg has no decoder for its codec; re-encode it")
-            check_size(path, streams[0].cctx.width, streams[0].cctx.height)
-            yield container, streams[0]
-    except av.FFmpegError as error:
-        cause = f"it is damaged or is no video ({error.strerror}); copy it again or re-encode it"
-        raise VideoError(path, cause) from None
+        for packet in container.demux(stream):
+            count += packet.pos is not None
+            if packet.is_corrupt:  # two healthy transport streams have such a packet where they were joined
+                (damage.doubts if name == "mpegts" else damage.faults).append(damage.now)
+            if packet.size:
+                if name == "avi":
+                    _time_by_index(packet, stream)
+                yield packet
+    except av.FFmpegError:
+        damage.cut = True
+    damage.broken |= count < listed and (name == "avi" or "mp4" in name)  # these list every packet
 
 
-def frame_rate(stream: av.VideoStream) -> float:
-    return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
+def check_container(path: Path, container: InputContainer, stream: av.VideoStream, damage: Damage) -> None:
+    """Note what the container shows to be wrong, once all of it has been read."""
+    name, clock = container.format.name, timing(path)
+    # Elsewhere a length is a guess, or is that of the sound.
+    if stream.frames or (container.duration and not (clock.jumps or container.streams.audio)):
+        damage.promised = clock.frames / clock.fps
+    damage.cut |= lacks_its_end(path, name) or (name == "mxf" and damage.promised > damage.now + 0.5)
+    if "mp4" in name and not stream.frames:  # it is in fragments, and reading stops at one that is destroyed
+        lasts = (entry for each in container.streams for entry in each.index_entries[-1:])
+        damage.cut |= 0.99 * path.stat().st_size - max((e.pos + e.size for e in lasts), default=0) > 2**15
+    damage.broken |= name in ("matroska,webm", "ogg") and passes_over_errors(path)
 
 
-def header_length(path: Path) -> tuple[float, float]:
-    """Return the frame count and frame rate that the header claims. They are only good for estimates."""
-    with open_stream(path) as (container, stream):
-        fps = frame_rate(stream)
-        return stream.frames or (container.duration or 0) / av.time_base * fps, fps
-
-
-def converter(path: Path, stream: av.VideoStream) -> Callable[[av.VideoFrame], Callable[..., np.ndarray]]:
-    """Return a function that defers a frame's conversion to RGB.
-
-    A stream's size may change midway, so every frame gets the size and rotation of the first.
-    """
-    reformatters = VideoReformatter(), VideoReformatter()  # each keeps swscale's tables for one size
-    shape = None
-
-    def pixels(frame: av.VideoFrame, size: tuple[int, int], turns: int, small: bool = False) -> np.ndarray:
-        check_size(path, *size)
-        how: dict[str, Any] = _TO_SDR.get(frame.color_trc, {}) | ({"interpolation": "AREA"} if small else {})
-        size = (THUMBNAIL_SIDE, THUMBNAIL_SIDE) if small else size
+def _decoded(
+    container: InputContainer, stream: av.VideoStream, damage: Damage, hurry: float = -math.inf
+) -> Iterator[av.VideoFrame]:
+    """Yield the frames that decode, but before the second `hurry` only those that others refer to."""
+    # A capture of a broadcast may start with frames that lack their key frame, and that is no damage.
+    begun = any(name in container.format.name for name in ("mp4", "matroska", "avi"))
+    threaded, last_sent, last_shown = stream.cctx.thread_count != 1, -math.inf, -math.inf
+    for packet in chain(checked_packets(container, stream, damage), [None]):
+        if packet is not None:
+            begun |= packet.is_keyframe
+            seconds = math.nan if packet.pts is None else float(packet.pts * (packet.time_base or 0))
+            stream.cctx.skip_frame = "NONREF" if seconds < hurry else "DEFAULT"
+            last_sent = last_sent if packet.is_discard or seconds < hurry else max(last_sent, seconds)
         try:
-            rgb = reformatters[small].reformat(frame, *size, format="rgb24", threads=1, **how)
-        except av.FFmpegError as error:
-            cause = f"its frames do not convert to RGB ({error.strerror}); re-encode it"
-            raise VideoError(path, cause) from None
-        return np.rot90(rgb.to_ndarray(), turns)
-
-    def lazily(frame: av.VideoFrame) -> Callable[..., np.ndarray]:
-        nonlocal shape
-        if shape is None:
-            size = round(frame.width * stretch(stream.sample_aspect_ratio)), frame.height
-            shape = size, round(frame.rotation / 90)
-        return partial(pixels, frame, *shape)
-
-    return lazily
-
-
-def _hurried(container: InputContainer, stream: av.VideoStream, until: float) -> Iterator[av.VideoFrame]:
-    """Decode, but before the second `until` only the frames that others refer to."""
-    for packet in container.demux(stream):
-        early = packet.pts is not None and packet.pts * (packet.time_base or 0) < until
-        stream.cctx.skip_frame = "NONREF" if early else "DEFAULT"
-        yield from packet.decode()
+            frames = stream.cctx.decode(packet)
+            faulty = any(frame.is_corrupt for frame in frames)
+        except av.error.MemoryError:
+            raise
+        except av.FFmpegError:
+            frames, faulty = [], True
+        if faulty and begun:
+            damage.faults.append(damage.now)
+        if threaded and damage.faults:
+            raise _NeedsOneThread
+        for frame in frames:
+            frame.time_base = stream.time_base  # the last ones come without a packet to take it from
+            last_shown = max(last_shown, math.inf if frame.time is None else frame.time)
+            yield frame
+    if threaded and last_sent - last_shown > 1.5 / float(stream.guessed_rate or DEFAULT_FPS):
+        raise _NeedsOneThread  # an error in the last packets is not reported at all
 
 
 def _from_before(
@@ -104,30 +103,51 @@ def _from_before(
     """
     # In an MPEG program stream, times are guesses until the next stamp, which comes within 0.7 seconds.
     guessed = container.format.name == "mpeg"
-    margin = 2.0 * guessed
+    margin, hurry = 2.0 * guessed, -math.inf if guessed else time - _HURRY_MARGIN
     while time - margin > origin:
-        container.seek(int((time - margin) * av.time_base))
-        first = next(
-            frames := _hurried(container, stream, -math.inf if guessed else time - _HURRY_MARGIN), None
-        )
+        try:
+            container.seek(int((time - margin) * av.time_base))
+        except av.FFmpegError:  # a damaged file may have lost its index
+            return None
+        first = next(frames := _decoded(container, stream, Damage(), hurry), None)
         if first is not None and first.key_frame and first.time is not None and first.time <= time - guessed:
             return dropwhile(lambda frame: guessed and (frame.time or 0) < time - 0.2, chain([first], frames))
         margin = 4 * margin or 2.0
     return None
 
 
-def decode(path: Path, threads: int, start: float = 0.0) -> Iterator[LazyFrame]:
-    """Yield every frame from the second `start` on, and some from the key frame before it."""
+def _timed(path: Path, threads: int, start: float, wanted: Damage | None) -> Iterator[LazyFrame]:
     with open_stream(path) as (container, stream):
-        stream.cctx.thread_type = "AUTO"
-        stream.cctx.thread_count = threads
-        frames: Iterator[av.VideoFrame] | None = container.decode(stream)
-        origin = None
-        if start > SEEK_SECONDS and (container.duration or 0) > start * av.time_base:
-            origin = next((frame.time for frame in container.decode(stream)), None) or 0.0
+        stream.cctx.thread_type, stream.cctx.thread_count = "AUTO", threads
+        damage, clock = wanted or Damage(), timing(path)
+        if (first := next(rest := _decoded(container, stream, damage), None)) is None:
+            return
+        # If the first frames are lost, the others keep their times.
+        origin = (
+            float(stream.start_time * (stream.time_base or 0))
+            if damage.faults and stream.start_time is not None
+            else None
+        )
+        frames: Iterator[av.VideoFrame] | None = chain([first], rest)
+        if start > SEEK_SECONDS and (container.duration or 0) > start * av.time_base and not clock.jumps:
+            origin = (first.time or 0.0) if origin is None else origin
             frames = _from_before(container, stream, origin + start, origin)
         if frames is not None:
             lazily = converter(path, stream)
-            yield from with_times(((f.time, lazily(f)) for f in frames), frame_rate(stream), origin)
+            yield from with_times(((f.time, lazily(f)) for f in frames), clock.fps, origin, wanted)
+            if wanted:
+                check_container(path, container, stream, wanted)
     if frames is None:
-        yield from decode(path, threads)
+        yield from _timed(path, threads, 0.0, wanted)
+
+
+def decode(path: Path, threads: int, start: float = 0.0, damage: Damage | None = None) -> Iterator[LazyFrame]:
+    """Yield every frame from the second `start` on, and some from the key frame before it."""
+    latest = -math.inf
+    try:
+        for latest, pixels in _timed(path, threads, start, damage):
+            yield latest, pixels
+    except _NeedsOneThread:
+        if damage:
+            damage.clear()
+        yield from (frame for frame in _timed(path, 1, start, damage) if frame[0] > latest)

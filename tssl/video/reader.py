@@ -3,51 +3,51 @@
 import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from tssl._core.artefact import PathLike
 from tssl._core.errors import VideoError, check_choice
-from tssl.video import folder_decoder, pyav_decoder
+from tssl.video import decord_decoder, folder_decoder, pyav_decoder
 from tssl.video.clock import STAMP_ROUNDING, sampling_ticks
+from tssl.video.container import timing
+from tssl.video.damage import Damage
 from tssl.video.frames import DEFAULT_FPS, Frame, LazyFrame
 from tssl.video.isolation import isolated
-from tssl.video.sources import frame_files, is_pictures
+from tssl.video.sources import as_video_error, is_pictures
 
 WHOLE = (0.0, math.inf)  # the span of a whole video
 NO_FRAME = "no frame of it decodes; copy it again or re-encode it"
 
 
-@contextmanager
-def as_video_error(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise VideoError(path, f"it cannot be read ({error.strerror}); check the path and rights") from None
+def decode(
+    path: Path, start: float = 0.0, decoder: str = "pyav", threads: int = 1, damage: Damage | None = None
+) -> Iterator[LazyFrame]:
+    """Yield a video's frames from the second `start`, or from as near before it as a seek can go.
 
-
-def decode(path: Path, start: float = 0.0, decoder: str = "pyav", threads: int = 1) -> Iterator[LazyFrame]:
-    """Yield a video's frames from the second `start`, or from as near before it as a seek can go."""
+    To learn what was lost, pass `damage` and read the whole video.
+    """
     check_choice("decoder", decoder, ("pyav", "decord"))
     with as_video_error(path):
         if is_pictures(path):
-            yield from folder_decoder.decode(path, start)
-        elif decoder == "decord":
-            from tssl.video import decord_decoder
-
+            yield from folder_decoder.decode(path, start, damage)
+        elif decoder == "decord" and decord_decoder.can_read(path):
             yield from decord_decoder.decode(path)
         else:
-            yield from pyav_decoder.decode(path, threads, start)
+            yield from pyav_decoder.decode(path, threads, start, damage)
 
 
 def lazy_frames(
-    path: Path, decoder: str = "pyav", span: tuple[float, float] = WHOLE, threads: int = 1
+    path: Path,
+    decoder: str = "pyav",
+    span: tuple[float, float] = WHOLE,
+    threads: int = 1,
+    damage: Damage | None = None,
 ) -> Iterator[tuple[int, float, Callable[..., np.ndarray]]]:
     """Yield the number, the time and the lazy pixels of every frame in `span`, as `read_frames` describes."""
     found, seconds = False, None
-    for index, (seconds, pixels) in enumerate(decode(path, span[0], decoder, threads)):
+    for index, (seconds, pixels) in enumerate(decode(path, span[0], decoder, threads, damage)):
         if seconds + STAMP_ROUNDING >= span[1] and found:
             break
         if seconds + STAMP_ROUNDING >= span[0]:
@@ -80,10 +80,12 @@ def read_frames(
             yield Frame(seconds, pixels())
 
 
-def frame_times(path: Path) -> list[float]:
+def frame_times(path: Path, damage: Damage | None = None) -> list[float]:
     """Return the time of every frame. An image is opened too, so that a damaged one is found."""
     pictures = is_pictures(path)
-    return [seconds for _, seconds, pixels in lazy_frames(path) if not pictures or pixels().size]
+    return [
+        seconds for _, seconds, pixels in lazy_frames(path, damage=damage) if not pictures or pixels().size
+    ]
 
 
 def frames_at(path: Path, times: list[float]) -> Iterator[np.ndarray]:
@@ -111,5 +113,5 @@ def header(path: Path) -> tuple[float, float]:
     """Return the frame count and the frame rate that a video claims. They are only good for estimates."""
     with as_video_error(path):
         if is_pictures(path):
-            return len(frame_files(path)) if path.is_dir() else 1, DEFAULT_FPS
-        return pyav_decoder.header_length(path)
+            return folder_decoder.frame_count(path), DEFAULT_FPS
+        return timing(path)[:2]

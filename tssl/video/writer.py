@@ -10,9 +10,11 @@ from typing import Any
 import av
 import numpy as np
 
+from tssl.video.frames import is_hd
+
 _VP9 = "libvpx-vp9", {"crf": "36", "b": "0", "deadline": "realtime", "cpu-used": "8"}
 _H264 = "libx264", {"crf": "20", "preset": "veryfast"}
-
+_BT_601 = 6
 
 # With these options, a browser can play a file from its first bytes on.
 _LIVE_FILE = {
@@ -49,6 +51,8 @@ def video_writer(
                 stream.cctx.height, stream.cctx.width = (
                     max(2, round(scale * n / 2) * 2) for n in (height, width)
                 )
+                if is_hd(stream.cctx.width, stream.cctx.height):  # untagged, it would pass for BT.709
+                    stream.cctx.colorspace = _BT_601
             even = np.ascontiguousarray(pixels[:height, :width])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
 

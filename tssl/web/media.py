@@ -1,6 +1,5 @@
 """These routes give pictures of a video, and the video itself in a form that a browser plays."""
 
-import os
 import threading
 from bisect import bisect_left
 from collections import deque
@@ -15,6 +14,7 @@ from fastapi.responses import FileResponse, StreamingResponse
 
 from tssl._core.artefact import fingerprint, write_file
 from tssl._core.errors import VideoError
+from tssl._core.limits import DECODER_BYTES, worker_count
 from tssl.video import previews
 from tssl.video.frames import DEFAULT_FPS
 from tssl.video.isolation import isolated, isolated_call, keep_ready
@@ -31,7 +31,7 @@ def keep_a_decoder_ready() -> None:
 
 
 def routes(site: Site, uploads: Uploads) -> APIRouter:
-    router, decoding, made = APIRouter(), threading.Semaphore(os.process_cpu_count() or 1), deque[Path]()
+    router, decoding, made = APIRouter(), threading.Semaphore(worker_count(DECODER_BYTES)), deque[Path]()
 
     def source(request: Request) -> tuple[Path, float]:
         """Return the file that a request names, and the second before which a frame is sought."""

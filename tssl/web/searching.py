@@ -15,7 +15,7 @@ from tssl.search import queries
 from tssl.search.subindex import Hit
 from tssl.video.isolation import isolated_call
 from tssl.video.reader import header
-from tssl.video.sources import IMAGE_SUFFIXES
+from tssl.video.sources import IMAGE_SUFFIXES, is_image
 from tssl.web.site import Seconds, Site, answer, parameters
 
 MAX_UPLOAD_BYTES, MAX_UPLOAD_SECONDS, MAX_K = 500 * 2**20, 120.0, 1000
@@ -94,7 +94,7 @@ def routes(site: Site, uploads: Uploads) -> APIRouter:
         asked = [queries.Query(site.checked(video), start, end) for video in parameters(request, "video")]
         if upload is not None:
             if options["moments"] is None:
-                options["moments"] = bool(index.window and (Path(upload).suffix or start or end))
+                options["moments"] = bool(index.window and (is_image(uploads.path(upload)) or start or end))
             end = min(end or 1e9, (start or 0) + MAX_UPLOAD_SECONDS)
             asked.insert(0, queries.Query(uploads.path(upload), start, end))
         asked += map(example, parameters(request, "like"))
@@ -137,7 +137,9 @@ def routes(site: Site, uploads: Uploads) -> APIRouter:
     async def keep(request: Request, name: str = "") -> Response:
         upload = await uploads.receive(request, name)
         frames, fps = await run_in_threadpool(isolated_call, header, uploads.path(upload))
-        return answer({"upload": upload, "duration": 0 if Path(upload).suffix else max(1, frames) / fps})
+        return answer(
+            {"upload": upload, "duration": 0 if is_image(uploads.path(upload)) else max(1, frames) / fps}
+        )
 
     @router.get("/classify")
     def by_names(request: Request, labels: str) -> Response:

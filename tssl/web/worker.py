@@ -106,7 +106,8 @@ class _Reporter(Progress):
 
 
 def serve() -> None:
-    os.nice(5)  # at the very lowest priority, a job would starve beside an extraction
+    if sys.platform != "win32":
+        os.nice(5)  # at the very lowest priority, a job would starve beside an extraction
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then stops this
     replies, requests = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[Any]()
     os.dup2(2, 1)  # what a library prints must not land among the replies

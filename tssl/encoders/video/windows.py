@@ -25,6 +25,9 @@ def _boxes(size: Shape, window: Shape, shift: Shape) -> list[tuple[np.ndarray, n
         pairwise(sorted({0, length, *range(offset if length > side else 0, length, side)}))
         for length, side, offset in zip(size, window, shift, strict=True)
     ]
+    window = tuple(
+        map(min, size, window, strict=True)
+    )  # torchvision then takes the first positions of a full one
     indices, in_window = (np.arange(np.prod(shape)).reshape(shape) for shape in (size, window))
     groups = defaultdict(list)
     for box in product(*spans):
