@@ -1,4 +1,4 @@
-"""Search at scale, moments and duplicates, on the folder of a finished `tssl run` of short clips.
+"""Search at scale and for moments, on the folder of a finished `tssl run` of short clips.
 
 python benchmarks/search.py OUT
 """
@@ -26,8 +26,7 @@ from tssl._core.artefact import read_manifest, write_json, write_manifest
 from tssl.search.store import TRAINING_ROWS, VectorStore
 from tssl.search.subindex import SubIndex
 from tssl.video.render import resized
-from tssl.video.sources import Source
-from tssl.video.writer import video_writer, write_video
+from tssl.video.writer import write_video
 
 
 def like_real(subindex: SubIndex, count: int, seed: int) -> Iterator[np.ndarray]:
@@ -160,43 +159,8 @@ def moments(arguments: Namespace, scratch: Path) -> None:
     )
 
 
-def duplicates(arguments: Namespace, scratch: Path) -> None:
-    """150 copies among all the clips: re-encoded hard, at half size, or trimmed to 60% and re-encoded"""
-    cache, rng = tssl.FeatureCache.open(arguments.out / "cache"), np.random.default_rng(arguments.seed)
-    copies = {}
-    for number, video in enumerate(rng.permutation(cache.video_ids)[:150].tolist()):
-        kind, frames = (
-            ("re-encoded", "rescaled", "trimmed")[number % 3],
-            [f.pixels for f in tssl.read_frames(cache.source(video))],
-        )
-        if kind == "trimmed":
-            frames = frames[rng.integers(len(frames) * 2 // 5 + 1) :][: len(frames) * 3 // 5]
-        container = "webm" if kind == "re-encoded" else "mp4"
-        with video_writer(scratch / (name := f"{kind} {number}.{container}"), 30, container) as add:
-            for pixels in frames:
-                add(half_size(pixels) if kind == "rescaled" else pixels)
-        copies[name] = video
-    sources = [Source(video, cache.source(video)) for video in cache.video_ids] + [
-        Source(n, scratch / n) for n in copies
-    ]
-    both = tssl.extract(
-        sources, arguments.out / f"duplicates{arguments.seed}", like=cache.path, views=1
-    ).cache
-    started = time.perf_counter()
-    found = {frozenset((pair.video, pair.other)) for pair in tssl.find_duplicates(both)}
-    report(f"{len(both):,} videos", f"{time.perf_counter() - started:.1f} s")
-    true = {frozenset(pair) for pair in copies.items()}
-    for kind in ("re-encoded", "rescaled", "trimmed", ""):
-        hits = [frozenset(pair) in found for pair in copies.items() if pair[0].startswith(kind)]
-        report(f"recall, {kind or 'all'}", f"{np.mean(hits):.3f}")
-    report("precision, with any other pair as wrong", f"{len(found & true) / len(found):.3f} of {len(found)}")
-    origins = [{copies.get(name, name).rsplit("_", 6)[0] for name in pair} for pair in found - true]
-    report("of the others, cuts of one source", f"{sum(len(o) == 1 for o in origins)}")
-
-
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("out", type=Path)
     options.add_argument("--vectors", type=int, default=10**6)
-    options.add_argument("--seed", type=int, default=0, help="of the copies")
-    run_parts(options.parse_args(), million, web, moments, duplicates)
+    run_parts(options.parse_args(), million, web, moments)

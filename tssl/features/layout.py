@@ -25,3 +25,8 @@ class _CoarseRows:
 
 def layout(flow: Track, spans: np.ndarray) -> np.ndarray:
     return unit(np.sqrt(span_means(Track(_CoarseRows(flow.rows), flow.seconds), spans)))
+
+
+def mirrored_layouts(layouts: np.ndarray) -> np.ndarray:
+    """Return the layouts that the same videos have in a mirror."""
+    return layouts.reshape(-1, 4, _GRID, _GRID)[:, [2, 1, 0, 3], :, ::-1].reshape(layouts.shape)

@@ -1,141 +1,174 @@
-"""`tssl duplicates` finds re-encoded, rescaled and trimmed copies.
+"""`tssl duplicates` finds copies, excerpts and shared parts.
 
-Similar appearance only makes two videos candidates, because different shots of one scene also look alike.
-A copy also changes alike: aligned in time, its tokens fluctuate from frame to frame as the original's do.
+An index proposes pairs, and their flow lines them up in time. Two takes of one action pass that too, so a
+few frames of both files then decide.
 """
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import batched
+from typing import Literal
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+from threadpoolctl import threadpool_limits
 
 from tssl._core.artefact import PathLike
-from tssl._core.errors import check_range
+from tssl._core.errors import VideoError, check_range
+from tssl._core.limits import DECODER_BYTES, worker_count
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
-from tssl.cache.streams import FLOW
 from tssl.datasets.table import match_rows
-from tssl.features.windows import HOPS, window_counts
-from tssl.search.builder import SubIndexBuilder
+from tssl.features.layout import mirrored_layouts
+from tssl.features.windows import HOPS, MOMENT_SECONDS, window_counts
+from tssl.search.alignment import Alignment, Recording, align
+from tssl.search.builder import SubIndexBuilder, too_sparse
 from tssl.search.subindex import SubIndex
+from tssl.video import likeness
+from tssl.video.isolation import isolated_call
+from tssl.video.sources import Source
 
-THRESHOLD = 0.18
-_WINDOW_SECONDS, _QUERY_WINDOWS, _NEIGHBOURS, _CANDIDATES = 2.0, 3, 60, 8
-_VIDEOS_AT_ONCE = 256
-_EXACT_WINDOWS = 100_000  # up to here, one large matrix product beats an inverted file
-_MIN_SIMILARITY = 0.35  # the cosine of standardised mean tokens, below which a pair is not examined
-_STILL, _SAME_STILL = 1e-3, 0.95  # tokens that move less than this share say nothing by their change
-_MIN_OVERLAP, _MAX_FRAMES, _WHITENED_FRAMES = 0.75, 256, 40
-_CONTAINED = 0.95  # a pair that overlaps less is more often a repeated action, so its score is halved
+THRESHOLD = 0.5
+_STRETCH_SECONDS = 15  # each gives one query
+_NEIGHBOURS, _CANDIDATES, _MOTION, _VIDEOS_AT_ONCE = 60, 6, 0.7, 256
+_EXACT_WINDOWS = 20_000
+_DOUBTFUL, _SURE = 0.45, 1.15  # evidence from which on frames are looked at, and which is enough without them
+_LOOKED_SECONDS, _LEAST_PART = 1.5, 0.3
+_KINDS = "copy", "excerpt", "part"
 
-type Video = tuple[np.ndarray, np.ndarray]  # tokens and seconds
+type Proposal = tuple[str, str, float, float]  # two videos, and the seconds at which their windows are alike
 
 
 @dataclass(frozen=True)
 class Duplicate:
     video: str  # the shorter of the two
     other: str
-    score: float  # the cosine of their changes, which is squared if it is of flow
+    score: float  # from 0 to 1
     offset: float  # the second of `other` at which `video` starts
     leak: str = ""  # such as "test/train", where a table has the two in different splits
+    kind: Literal["copy", "excerpt", "part"] = "copy"
+    start: float = 0.0  # the seconds of `video` that `other` has too
+    end: float = 0.0
+    group: int | None = None  # all copies of one video have the same
 
 
-def _changing(cache: FeatureCache, video_id: str) -> Video:
-    """Return the rows whose changes are compared: the tokens of view 0, or the flow if those are sparse."""
-    if not cache.spec.settings.timed_by_flow:
-        return cache.tokens(video_id)[:, 0], cache.timestamps(video_id)
-    flow = cache.reader(FLOW)
-    return flow.rows(video_id).reshape(-1, flow.stream.row_bytes), flow.timestamps(video_id)
+class _Search:
+    def __init__(self, cache: FeatureCache, threshold: float) -> None:
+        self.cache, self.threshold, self.durations = cache, threshold, cache.durations_by_video()
+        self.recording = lru_cache(512)(lambda video: Recording(cache, video, self.durations[video]))
+        firsts: dict[str, str] = {}
+        self.first = {video: firsts.setdefault(cache.digest(video), video) for video in cache.video_ids}
+        self.unseen: set[str] = set()  # videos whose files were wanted, and are gone or changed
+
+    def _queries(self, video: str, windows: int) -> np.ndarray:
+        """Return the numbers of a video's first window, and of the liveliest in each stretch."""
+        if windows == 1:
+            return np.zeros(1, int)
+        lively = self.recording(video).liveliness(np.arange(windows) * MOMENT_SECONDS / HOPS, MOMENT_SECONDS)
+        count = 1 + self.durations[video] // _STRETCH_SECONDS
+        stretches = np.array_split(np.arange(windows), min(windows, int(count) + 1))
+        return np.unique([0, *(each[lively[each].argmax()] for each in stretches)])
+
+    def proposals(self, subindex: SubIndex, progress: Progress) -> Iterator[Proposal]:
+        """Yield the videos that are nearest to some windows of each, as they are and in a mirror."""
+        starts, videos, hop = subindex.starts, subindex.videos, subindex.window / HOPS
+        wanted = [n for n, video in enumerate(videos) if self.first[video] == video]
+        for group in tracked(
+            list(batched(wanted, _VIDEOS_AT_ONCE, strict=False)), "Comparing", "batches", progress
+        ):
+            asked = [
+                (n, at) for n in group for at in self._queries(videos[n], starts[n + 1] - starts[n]).tolist()
+            ]
+            sides = [subindex.store.vectors(np.array([starts[n] + at for n, at in asked]))]
+            if "layout" in (components := subindex.components(sides[0])):
+                sides.append(
+                    subindex.fusion.weighted(components | {"layout": mirrored_layouts(components["layout"])})
+                )
+            depth = _NEIGHBOURS + min(
+                2000, max(starts[n + 1] - starts[n] for n in group)
+            )  # its own come first
+            motion = _MOTION if len(sides) > 1 else 0.0
+            scores, rows = map(
+                np.hstack, zip(*(subindex.search(side, int(depth), motion) for side in sides), strict=True)
+            )
+            for (n, at), own_scores, own_rows in zip(asked, scores, rows, strict=True):
+                ranked = (ranked := own_rows[np.argsort(-own_scores)])[ranked >= 0]
+                others = {videos[n]: 0.0}
+                for row, owner in zip(ranked, starts.searchsorted(ranked, "right") - 1, strict=True):
+                    others.setdefault(self.first[videos[owner]], hop * (row - starts[owner]))
+                    if len(others) > _CANDIDATES:
+                        break
+                yield from ((videos[n], other, hop * at, there) for other, there in list(others.items())[1:])
+
+    def _is_there(self, video: str) -> bool:
+        source, record = Source(video, self.cache.source(video)), self.cache.catalogue.videos[video].source
+        with suppress(OSError):
+            return source.stamp() == record.stamp or source.digest() == record.digest
+        return False
+
+    def _score(self, found: Alignment, shared: tuple[float, float]) -> float:
+        """Return the frames' likeness or, without the files, the cache's evidence. Enough of either gives 0.5."""
+        videos, tick = (found.ours.video, found.theirs.video), found.tick
+        if not (gone := [video for video in videos if self.cache.spec.imported or not self._is_there(video)]):
+            start, end = max(found.span[0] - tick, shared[0]), min(found.span[1], shared[1])
+            starts = np.arange(start, max(start, end - _LOOKED_SECONDS) + 1e-6, 0.25)
+            first = float(starts[found.ours.liveliness(starts, _LOOKED_SECONDS).argmax()])
+            span = first, min(end, first + _LOOKED_SECONDS)
+            with suppress(VideoError):
+                paths = map(self.cache.source, videos)
+                return (
+                    THRESHOLD
+                    * isolated_call(likeness.likeness, *paths, span, found.offset, 1.5 * tick)
+                    / likeness.SAME
+                )  # type: ignore[call-arg]
+        self.unseen.update(gone)
+        return THRESHOLD * found.evidence / _SURE
+
+    def verified(self, found: Alignment) -> Duplicate | None:
+        start, end = found.shared()
+        if (
+            end - start < min(_LEAST_PART, found.ours.duration / 2)
+            or (score := self._score(found, (start, end))) < self.threshold
+        ):
+            return None
+        videos, offset = [found.ours.video, found.theirs.video], found.offset
+        if (found.theirs.duration, videos[1]) < (found.ours.duration, videos[0]):
+            videos, start, end, offset = videos[::-1], start + offset, end + offset, -offset
+        lengths = [self.durations[video] for video in videos]
+        lacking = sum(length - (end - start) > min(2, 0.05 * length) + 2 * found.tick for length in lengths)
+        offset, start, end = (round(seconds, 3) + 0.0 for seconds in (offset, start, end))
+        return Duplicate(*videos, min(1.0, score), offset, "", _KINDS[lacking], start, end)  # type: ignore[arg-type, call-arg]
+
+    def alignments(self, proposals: Iterator[Proposal]) -> Iterator[Alignment]:
+        """Yield the alignments that are worth a look, but none of a pair and an offset that came before."""
+        tried, offsets = set(), set()
+        for video, other, here, there in proposals:
+            if (other, video, there, here) in tried:
+                continue
+            tried.add((video, other, here, there))
+            found = align(self.recording(video), self.recording(other), here, there)
+            if found and found.evidence >= _DOUBTFUL:
+                key = (
+                    *sorted((video, other)),
+                    round(4 * math.copysign(1, (video < other) - 0.5) * found.offset),
+                )
+                if key not in offsets:
+                    offsets.add(key)
+                    yield found
 
 
-def _at(video: Video, times: np.ndarray) -> np.ndarray:
-    tokens, seconds = video
-    return tokens[np.searchsorted((seconds[1:] + seconds[:-1]) / 2, times)].astype(np.float32)
-
-
-def _frame_time(video: Video, second: float) -> float:
-    return float(video[1][min(int(np.searchsorted(video[1], second)), len(video[1]) - 1)])
-
-
-def _best_shift(a: np.ndarray, b: np.ndarray) -> int:
-    """Return the row of `b` at which `a` starts, by the correlation of their changes where they overlap."""
-    a, b = a - a.mean(0), b - a.mean(0)
-    least = max(1, round(_MIN_OVERLAP * min(len(a), len(b))))
-    shifts = np.arange(least - len(a), len(b) - least + 1)
-    starts, stops = np.maximum(0, -shifts), np.minimum(len(a), len(b) - shifts)
-
-    def sums(rows: np.ndarray, by: np.ndarray | int) -> np.ndarray:
-        totals = np.cumsum(np.concatenate([0 * rows[:1], rows]), axis=0, dtype=np.float64)
-        return totals[stops + by] - totals[starts + by]
-
-    diagonals = np.arange(len(b)) - np.arange(len(a))[:, None] + len(a) - 1
-    products = np.bincount(diagonals.ravel(), (a @ b.T).ravel())[shifts + len(a) - 1]
-    sum_a, sum_b, counts = sums(a, 0), sums(b, shifts), stops - starts
-    variance_a = sums(np.vecdot(a, a), 0) - np.vecdot(sum_a, sum_a) / counts
-    variance_b = sums(np.vecdot(b, b), shifts) - np.vecdot(sum_b, sum_b) / counts
-    shared = products - np.vecdot(sum_a, sum_b) / counts
-    return int(shifts[np.argmax(shared / np.sqrt(np.abs(variance_a * variance_b) + 1e-9))])
-
-
-def _whitened_changes(tokens: np.ndarray) -> np.ndarray:
-    """Return the quick changes of the tokens, whitened so that every direction counts alike.
-
-    These are particular to one recording. A second swing or a slow pan would share the slower changes, and
-    a repeated action would share the few largest.
-    """
-    changes, whitened = tokens[4:] - 2 * tokens[2:-2] + tokens[:-4], []
-    for chunk in np.array_split(changes, -(-len(changes) // _WHITENED_FRAMES)):
-        energy, axes = np.linalg.eigh(chunk @ chunk.T)
-        whitened.append(axes / np.sqrt(np.maximum(energy, 1e-4 * energy[-1] + 1e-12)) @ axes.T @ chunk)
-    return np.concatenate(whitened).ravel()
-
-
-def compare(short: Video, long: Video, here: float, there: float, similarity: float) -> tuple[float, float]:
-    """Return the score and offset of a pair whose windows at the seconds `here` and `there` look alike."""
-    gaps = [float(np.median(np.diff(seconds))) if len(seconds) > 1 else 0.04 for _, seconds in (short, long)]
-    tick = max(*gaps, 1 / 60)
-    here, first = _frame_time(short, here), _frame_time(long, there - 4 * _WINDOW_SECONDS)
-    ours = np.arange(here, max(here, min(short[1][-1], here + 2 * _WINDOW_SECONDS)) + tick / 2, tick)
-    theirs = np.arange(first, max(first, min(long[1][-1], there + 6 * _WINDOW_SECONDS)) + tick / 2, tick)
-    offset = first + tick * _best_shift(_at(short, ours), _at(long, theirs)) - here
-    times = short[1][:: -(-len(short[1]) // _MAX_FRAMES)]
-    shared = times[(times + offset > -tick / 2) & (times + offset < long[1][-1] + tick / 2)]
-    if len(shared) < max(1, round(_MIN_OVERLAP * len(times))):
-        return 0.0, offset
-    a, b = _at(short, shared), _at(long, shared + offset)
-    if len(shared) < 6 or a.var(0).sum() < _STILL * np.vecdot(a, a).mean():
-        return similarity * (similarity >= _SAME_STILL), offset
-    a, b = _whitened_changes(a), _whitened_changes(b)
-    score = float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-9))
-    return score if len(shared) >= _CONTAINED * len(times) else score / 2, offset
-
-
-def _searched(subindex: SubIndex) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield each video's index, a few of its rows, and the scores and rows of their neighbours."""
-    starts, counts = subindex.starts, np.diff(subindex.starts)
-    through = np.arange(1, _QUERY_WINDOWS + 1) / (_QUERY_WINDOWS + 1)
-    for first in range(0, len(counts), _VIDEOS_AT_ONCE):
-        indices = range(first, min(len(counts), first + _VIDEOS_AT_ONCE))
-        own = [np.unique(starts[index] + (through * (counts[index] - 1)).astype(int)) for index in indices]
-        depth = _NEIGHBOURS + min(2000, int(counts[indices].max()))  # a video's own windows come first
-        found = subindex.search(subindex.store.vectors(np.concatenate(own)), depth, 0.0)
-        cuts = np.cumsum(list(map(len, own)))[:-1]
-        yield from zip(indices, own, np.split(found[0], cuts), np.split(found[1], cuts), strict=True)
-
-
-def _candidates(
-    subindex: SubIndex, index: int, own: np.ndarray, scores: np.ndarray, rows: np.ndarray
-) -> dict[int, tuple[float, float, float]]:
-    """Map the videos that look most like this one to a cosine and the start seconds of the two windows."""
-    starts, hop = subindex.starts, _WINDOW_SECONDS / HOPS
-    found: dict[int, tuple[float, float, float]] = {}
-    for query, rank in zip(*np.unravel_index(np.argsort(-scores, axis=None), scores.shape), strict=True):
-        if scores[query, rank] < _MIN_SIMILARITY or len(found) == _CANDIDATES:
-            break
-        if (other := int(np.searchsorted(starts, rows[query, rank], side="right")) - 1) != index:
-            seconds = hop * (own[query] - starts[index]), hop * (rows[query, rank] - starts[other])
-            found.setdefault(other, (float(scores[query, rank]), *seconds))
-    return found
+def _grouped(pairs: list[Duplicate]) -> list[Duplicate]:
+    """Number the groups of copies. An excerpt links nothing, since it may lie in two different videos."""
+    copies = [(pair.video, pair.other) for pair in pairs if pair.kind == "copy"]
+    sets = DisjointSet(video for pair in copies for video in pair)
+    for pair in copies:
+        sets.merge(*pair)
+    numbers = {video: n for n, group in enumerate(sorted(sets.subsets(), key=min), 1) for video in group}
+    return [replace(pair, group=numbers[pair.video]) if pair.kind == "copy" else pair for pair in pairs]
 
 
 def find_duplicates(
@@ -143,43 +176,45 @@ def find_duplicates(
     dataset: PathLike | None = None,
     *,
     threshold: float = THRESHOLD,
+    parts: bool = False,
     progress: Progress = SILENT,
 ) -> list[Duplicate]:
-    """Find pairs where one video is the other, or lies mostly within it. Leaks across splits come first."""
-    check_range("threshold", threshold, 0.01, 1)
+    """Find pairs in which one video is a copy or an excerpt of the other. Leaks across splits come first.
+
+    With `parts`, pairs that share only a part are listed too. Neither video of those can replace the other.
+    """
+    check_range("threshold", threshold, 0.3, 1)
     cache = FeatureCache.open(cache)
-    rows = match_rows(dataset, cache.video_ids, progress) if dataset else []
-    splits = {row.video: row.split for row in rows}
+    splits = {
+        row.video: row.split for row in (match_rows(dataset, cache.video_ids, progress) if dataset else [])
+    }
     if len(cache) < 2:
         return []
-    exact = bool(window_counts(cache.durations, _WINDOW_SECONDS).sum() <= _EXACT_WINDOWS)
-    subindex = SubIndexBuilder(cache, None, _WINDOW_SECONDS, exact, progress).build()
-    subindex.tune(0.95)
-    videos, durations = subindex.videos, subindex.durations
-    pairs: dict[tuple[str, str], tuple[float, float]] = {}
-    firsts: dict[str, str] = {}
-    for video in cache.video_ids:  # identical files, however many there are
-        if (first := firsts.setdefault(cache.digest(video), video)) != video:
-            pairs[first, video] = 1.0, 0.0
-    compared = tracked(videos, "Comparing", "videos", progress)
-    for _, (index, *neighbours) in zip(compared, _searched(subindex), strict=True):
-        for other, (similarity, here, there) in _candidates(subindex, index, *neighbours).items():
-            short, long = videos[index], videos[other]
-            if (durations[other], long) < (durations[index], short):
-                short, long, here, there = long, short, there, here
-            if (short, long) not in pairs:
-                tokens = _changing(cache, short), _changing(cache, long)
-                score, offset = compare(*tokens, here, there, similarity)
-                if cache.spec.settings.timed_by_flow:  # a repeated action has more alike flow than tokens
-                    score *= abs(score)
-                if score >= threshold:
-                    pairs[short, long] = score, offset
-
-    def leak(*pair: str) -> str:
-        names = [splits.get(video, "") for video in pair]
-        return "/".join(names) if all(names) and names[0] != names[1] else ""
-
+    search, window = _Search(cache, threshold), 0.0 if too_sparse(cache, MOMENT_SECONDS) else MOMENT_SECONDS
+    exact = bool(window_counts(cache.durations, window).sum() <= _EXACT_WINDOWS)
+    (subindex := SubIndexBuilder(cache, None, window, exact, progress).build()).tune(0.95)
     found = [
-        Duplicate(*pair, score, round(float(at), 3) + 0.0, leak(*pair)) for pair, (score, at) in pairs.items()
+        Duplicate(first, video, 1.0, 0.0, end=round(search.durations[video], 3))
+        for video, first in search.first.items()
+        if first != video
     ]
-    return sorted(found, key=lambda pair: (not pair.leak, -pair.score, pair.video, pair.other))
+    alignments = search.alignments(search.proposals(subindex, progress))
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(workers := worker_count(DECODER_BYTES)) as pool:
+        found += filter(None, pool.map(search.verified, alignments, buffersize=4 * workers))
+    if search.unseen and not cache.spec.imported:
+        progress.note(
+            f"The files of {len(search.unseen):,} videos, such as {min(search.unseen)}, are gone or changed, so "
+            "fewer of their copies are found; if they have moved, run `tssl extract` on their new folder."
+        )
+    best: dict[tuple[str, str], Duplicate] = {}
+    for pair in sorted(found, key=lambda pair: (_KINDS.index(pair.kind), pair.start - pair.end, -pair.score)):
+        names = [splits.get(video, "") for video in (pair.video, pair.other)]
+        if parts or pair.kind != "part":
+            best.setdefault(
+                (pair.video, pair.other),
+                replace(pair, leak="/".join(names) * (all(names) and names[0] != names[1])),
+            )
+    return sorted(
+        _grouped(list(best.values())),
+        key=lambda pair: (not pair.leak, _KINDS.index(pair.kind), -pair.score, pair.video, pair.other),
+    )
