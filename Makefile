@@ -4,7 +4,7 @@ BIN := .venv/bin
 UV := $(firstword $(shell command -v uv) $(BIN)/uv)
 NO_PYTHON := tssl needs Python $(VERSION). Install it, or install uv (pipx install uv), which fetches it; then run make again.
 
-.PHONY: demo test lint upgrade
+.PHONY: demo test lint cuda upgrade
 
 demo: .venv/installed
 	$(BIN)/tssl demo
@@ -18,6 +18,9 @@ lint: .venv/installed node_modules/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	npm run --silent lint
+
+cuda: .venv/installed
+	$(BIN)/python benchmarks/gpu.py
 
 upgrade: .venv/python-$(VERSION)
 	$(UV) pip compile --quiet --upgrade --universal --all-extras --no-header --no-annotate pyproject.toml --output-file constraints.txt

@@ -23,7 +23,6 @@ from PIL import Image
 
 import tssl
 from tssl._core import hardware
-from tssl._core.limits import core_count
 from tssl._core.progress import SILENT
 from tssl.engines.base import Engine
 from tssl.extraction.embedder import stored_engine
@@ -158,48 +157,9 @@ def startup(arguments: Namespace, scratch: Path) -> None:
         report(name, f"{np.median(times):.1f} ({min(times):.1f} to {max(times):.1f}); {trial}")
 
 
-class Frames(torch.utils.data.Dataset):
-    """The usual way to feed a GPU: workers decode a video, and transform each frame once per view."""
-
-    def __init__(self, sources: list[Source], transforms: list[Any]) -> None:
-        self.sources, self.transforms = sources, transforms
-
-    def __len__(self) -> int:
-        return len(self.sources)
-
-    def __getitem__(self, index: int) -> torch.Tensor:
-        images = opencv_images(self.sources[index].path)
-        return torch.stack([transform(image) for image in images for transform in self.transforms])
-
-
-def gpu(arguments: Namespace, scratch: Path) -> None:
-    """ViT-B/16 with 4 views, crops per second, against a DataLoader with autocast"""
-    if not torch.cuda.is_available():
-        return report("no GPU", "not measured")
-    name, sources = "vit_base_patch16_224.dino", find_videos(arguments.videos)
-    model, plain = timm_model(name)
-    augment = timm.data.create_transform(224, is_training=True, scale=(0.35, 0.85))
-    dataset = Frames(sources, [plain, *[augment] * 3])
-    loader = torch.utils.data.DataLoader(dataset, None, num_workers=core_count(), pin_memory=True)
-    model.cuda()
-    with torch.inference_mode(), torch.autocast("cuda"):
-        model(dataset[0].cuda())
-        started = time.perf_counter()
-        tokens = [model(crops.cuda(non_blocking=True)).half().cpu().numpy() for crops in loader]
-        np.save(scratch / "tokens.npy", np.concatenate(tokens))
-    usual = sum(map(len, tokens)) / (time.perf_counter() - started)
-    ours = rate(tssl.extract(sources, scratch / "cache", encoder=name, views=4, flow=False))
-    report("DataLoader", f"{usual:.0f}")
-    report("tssl", f"{ours:.0f}: {ours / usual:.1f}x")
-    done = tssl.extract(sources, scratch / "default")
-    report(
-        "the default recipe, seconds of video a second", f"{done.cache.durations.sum() / done.seconds:.0f}"
-    )
-
-
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("videos", type=Path)
     options.add_argument("--large", type=Path, required=True)
     options.add_argument("--clips", type=int, default=16, help="how many clips the throughput is timed on")
-    run_parts(options.parse_args(), throughput, overhead, startup, gpu)
+    run_parts(options.parse_args(), throughput, overhead, startup)

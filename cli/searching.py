@@ -95,18 +95,16 @@ def duplicates(
     keywords: Keywords,
     cache: o.Cache,
     dataset: Annotated[Path | None, option("A table: mark the pairs that leak across its splits.")] = None,
-    threshold: Annotated[float | None, option("The lowest score of a pair.", "0.18")] = None,
+    threshold: Annotated[float | None, option("The lowest score of a pair.", "0.5")] = None,
+    parts: Annotated[bool, flag("--parts", "Also list pairs that share only a part.")] = False,
     json: o.Json = False,
 ) -> None:
-    """Find re-encoded, rescaled and trimmed copies."""
+    """Find copies and excerpts, however they were encoded, resized, mirrored or darkened."""
+    keywords["parts"] = parts or not json  # a program may delete what is listed, so it must ask for those
     pairs = tssl.find_duplicates(**keywords)
     if json:
         return show_json(list(map(vars, pairs)))
-    for pair in pairs:
-        leak = f"  LEAK {pair.leak}" if pair.leak else ""
-        say(f"{pair.score:.2f}  {pair.video}  =  {pair.other} from {pair.offset:.1f} s{leak}")
-    leaks = f", of which {sum(bool(pair.leak) for pair in pairs):,} leak across splits" if dataset else ""
-    say(f"{len(pairs):,} pairs{leaks}.")
+    tables.show_duplicates(pairs, parts, dataset is not None)
 
 
 @command(o.Device)

@@ -1,6 +1,7 @@
 """These functions print results for people to read."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +18,12 @@ if TYPE_CHECKING:
     from tssl.ablation.report import Ablation
     from tssl.bevt.pretrain import MaskedEncoder
     from tssl.extraction.filling import Extraction
+    from tssl.search.duplicates import Duplicate
     from tssl.search.subindex import Hit
     from tssl.temporal.head import Head
     from tssl.train.frames import TrainedEncoder
+
+_SHOWN_PARTS = 10
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -184,3 +188,34 @@ def show_ablation(result: Ablation, folder: Path) -> None:
     for note in result.notes:
         say(note)
     say(f"Written to {folder / 'results'}.md, .csv, .json and .png.")
+
+
+def _duplicate_line(pair: Duplicate) -> str:
+    there = f"{pair.other} from {pair.start + pair.offset:.1f} s"
+    text = {
+        "copy": f"{pair.video}  =  {pair.other}",
+        "excerpt": f"{pair.video}  lies in  {there}",
+        "part": f"{pair.video} from {pair.start:.1f} to {pair.end:.1f} s  is also in  {there}",
+    }[pair.kind]
+    return f"  {pair.score:.2f}  {text}{pair.leak and f'  LEAK {pair.leak}'}"
+
+
+def show_duplicates(pairs: list[Duplicate], all_parts: bool, has_table: bool) -> None:
+    """Show the groups of copies, the excerpts, and the first pairs that share a part."""
+    copies = sorted((pair for pair in pairs if pair.group), key=lambda pair: pair.group or 0)
+    sections = {
+        f"Copies of one video (group {n}):": list(own) for n, own in groupby(copies, lambda p: p.group)
+    }
+    groups, (excerpts, parts) = (
+        len(sections),
+        ([p for p in pairs if p.kind == k] for k in ("excerpt", "part")),
+    )
+    sections["Excerpts:"] = excerpts
+    sections["These share only a part, so keep both:"] = parts[: None if all_parts else _SHOWN_PARTS]
+    for title, own in sections.items():
+        for line in [title] * bool(own) + list(map(_duplicate_line, own)):
+            say(line)
+    if len(parts) > _SHOWN_PARTS and not all_parts:
+        say("  --parts lists the rest.")
+    leaks = f"; {sum(bool(pair.leak) for pair in pairs):,} pairs leak across splits" * has_table
+    say(f"{groups:,} groups of copies, {len(excerpts):,} excerpts and {len(parts):,} shared parts{leaks}.")

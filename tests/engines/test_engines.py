@@ -249,13 +249,3 @@ tssl.extract({str(clips / "videos/rise")!r}, "cache", encoder={encoder!r}, preci
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert not (tmp_path / "attempts").exists()
     assert not (tmp_path / "intel").exists()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_gives_the_cpu_s_tokens(tmp_path, clips, encoder, finished):
-    on_gpu = tssl.extract(clips / "videos", tmp_path, encoder=encoder, precision="fp16", device="cuda").cache
-    on_cpu = tssl.extract(
-        clips / "videos", tmp_path / "cpu", encoder=encoder, precision="fp32", device="cpu"
-    ).cache
-    for video in on_cpu.video_ids:
-        assert cosines(on_gpu.tokens(video), on_cpu.tokens(video)).min() > 0.995

@@ -25,7 +25,7 @@ def numbered(path, count=100, first=0, **options):
     """The top of frame n has the level 20 + 2n. Noise below it makes every packet large."""
     pictures = np.random.default_rng(0).integers(256, size=(count, 64, 64, 3), dtype=np.uint8)
     pictures[:, :32] = 20 + 2 * (first + np.arange(count))[:, None, None, None]
-    tuning = {"g": "10", "qmin": "2", "qmax": "12", "crf": "10"}
+    tuning = {"g": "10", "qmin": "2", "qmax": "12"} | ({"crf": "10"} if path.suffix != ".avi" else {})
     return encode(path, pictures, options=tuning, **FORMATS[path.name.partition(".")[2]] | options)
 
 

@@ -16,7 +16,7 @@ from tssl.video.frames import FLOW_FPS, FLOW_GRID
 
 _BEFORE, _AFTER, _REACH = 1.0, 3.0, 6.0  # seconds: of a window's surroundings, and of the search for them
 _COARSE, _FINE = 7, 14  # cells on a side of the flow
-_LEAST_FIT, _LEAST_TICKS, _BLOCK = 0.12, 4, 1024
+_LEAST_FIT, _LEAST_TICKS, _BLOCK = 0.08, 4, 1024
 _MOVING = 6.0  # the root mean square of stored flow over the liveliest cells, above which it is no noise
 
 
@@ -56,7 +56,7 @@ def _mirrored(flow: np.ndarray) -> np.ndarray:
 
 
 def _quick(rows: np.ndarray) -> np.ndarray:
-    """Return rows of about unit length without most of their slow change, or short ones where nothing moves."""
+    """Return the rows without most of their slow change, at unit length unless nothing moves."""
     rows, noise = rows.reshape(len(rows), -1), 3 if rows.ndim > 2 else 1e-3
     rows = rows - rows.mean(0) * (noise < 1)
     padded = np.concatenate([rows[1:2], rows, rows[-2:-1]]) if len(rows) > 1 else rows.repeat(3, 0)
@@ -174,11 +174,11 @@ class Alignment:
         differs = distances > 0.15 + 3 * np.quantile(distances[compared], 0.2)
         if self.ours.has_flow:
             differs |= np.concatenate(list(map(self._moves_otherwise, blocks)))
-        least = max(
-            2, round(np.clip((end - start) / 4, 0.4, 1.5) / self.tick)
-        )  # a briefer difference is noise
-        runs = np.flatnonzero(np.diff(differs, prepend=False, append=False)).reshape(-1, 2)
-        stretches = np.array([0, *runs[np.diff(runs)[:, 0] >= least].ravel(), len(times)]).reshape(-1, 2)
+        # A difference that is brief or sparse is noise. Those that are under a second apart count as one.
+        least, ticks = max(2, np.clip((end - start) / 4, 0.4, 1.5) / self.tick), np.flatnonzero(differs)
+        runs = np.split(ticks, 1 + np.flatnonzero(np.diff(ticks) > max(1, 0.8 / self.tick)))
+        cuts = [(run[0], run[-1] + 1) for run in runs if len(run) >= least and len(run) > 0.4 * np.ptp(run)]
+        stretches = np.array([0, *np.ravel(cuts), len(times)], int).reshape(-1, 2)
         first, stop = max(stretches.tolist(), key=lambda each: compared[each[0] : each[1]].sum())
         edges = [start, *(times[1:] - self.tick).tolist(), end]
         return edges[first], edges[stop]
@@ -200,7 +200,7 @@ def _best_shift(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, int, bool,
         sums[:, count - 1 - row :][:, :their_count] += products[:, row]
     fits = (
         sums
-        / (overlaps + 3)
+        / (overlaps + 8)
         * (overlaps >= min(_LEAST_TICKS, overlaps.max()))
         * np.where(own + other, 0.9, 1)[:, None]
     )

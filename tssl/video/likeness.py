@@ -1,4 +1,4 @@
-"""Decide by their pixels whether two stretches of video are the same recording. Call this in a decoder process."""
+"""Decide by their pixels whether two stretches of video are one recording. This runs in a decoder process."""
 
 from itertools import islice
 from pathlib import Path
@@ -8,7 +8,8 @@ import numpy as np
 
 from tssl.video.reader import lazy_frames
 
-SAME = 0.6  # the least likeness of a copy
+SAME = 0.82  # Most copies reach 0.95, and nearly all second takes of an action stay below 0.8.
+_DIM = 30  # the standard deviation of grey levels below which a picture is dim
 _SIDE, _LARGEST, _FRAMES, _MOST_FRAMES = 80, 480, 16, 240
 
 
@@ -32,10 +33,10 @@ def _without_bars(pictures: np.ndarray) -> np.ndarray:
     return pictures[:, top : len(rows) - top, left : len(columns) - left]
 
 
-def _edges(pictures: np.ndarray) -> np.ndarray:
+def _edges(pictures: np.ndarray, side: int) -> np.ndarray:
     """Return the fine structure of pictures, which a second take of an action does not share."""
     small = [
-        cv2.resize(each.astype(np.float32), (_SIDE, _SIDE), interpolation=cv2.INTER_AREA) for each in pictures
+        cv2.resize(each.astype(np.float32), (side, side), interpolation=cv2.INTER_AREA) for each in pictures
     ]
     return np.stack([each - cv2.GaussianBlur(each, (0, 0), 1.5) for each in small])
 
@@ -46,14 +47,13 @@ def _unit(rows: np.ndarray) -> np.ndarray:
 
 def _agreement(ours: np.ndarray, theirs: np.ndarray, near: np.ndarray) -> float:
     """Pair each of our frames with the best of those that are `near` it, and compare what changes in them."""
+    shape = ours.shape[1:]
     ours, theirs = ours.reshape(len(ours), -1), theirs.reshape(len(theirs), -1)
     changes = [_unit(each - each.mean(0)) for each in (ours, theirs)]
     paired = theirs[np.where(near, changes[0] @ changes[1].T, -2).argmax(1)]
     ours, paired = ours - ours.mean(0), paired - paired.mean(0)
     # Where little changes, that is the codec's noise.
-    energy = [
-        cv2.GaussianBlur(each.var(0).reshape(_SIDE, _SIDE), (0, 0), 1.5).ravel() for each in (ours, paired)
-    ]
+    energy = [cv2.GaussianBlur(each.var(0).reshape(shape), (0, 0), 1.5).ravel() for each in (ours, paired)]
     weights = np.sqrt(sum(_unit(each) for each in energy))
     return float(_unit((ours * weights).ravel()) @ _unit((paired * weights).ravel()))
 
@@ -61,7 +61,7 @@ def _agreement(ours: np.ndarray, theirs: np.ndarray, near: np.ndarray) -> float:
 def likeness(path: Path, other: Path, span: tuple[float, float], offset: float, slack: float) -> float:
     """Return a cosine of the changes in `span` of one video, and `offset` seconds later in the other.
 
-    The offset may be off by `slack`. Black bars, a mirror, the size, the brightness and the rate do not count.
+    The offset may be off by `slack`. Black bars, a mirror, size, brightness and rate do not count.
     """
     sides = [
         _grey(path, span[0] - slack, span[1] + slack),
@@ -79,5 +79,7 @@ def likeness(path: Path, other: Path, span: tuple[float, float], offset: float, 
     near = np.abs(times[chosen, None] - their_times) <= slack
     framings = [(ours[chosen], theirs), (_without_bars(ours)[chosen], _without_bars(theirs))]
     distinct = {(a.shape, b.shape): (a, b) for a, b in framings}.values()
-    edges = [(_edges(a), _edges(b)) for a, b in distinct]
+    # In a dim picture a codec keeps no fine structure, so it is looked at more coarsely.
+    side = round(_SIDE * float(np.clip(min(ours[0].std(), theirs[0].std()) / _DIM, 0.36, 1)) ** 0.5)
+    edges = [(_edges(a, side), _edges(b, side)) for a, b in distinct]
     return max(_agreement(a[:, :, ::step], b, near) for a, b in edges for step in (1, -1))

@@ -93,8 +93,13 @@ def routes(site: Site) -> APIRouter:
         pairs = read_json(stored("duplicates")) if stored("duplicates").exists() else []
         found = []
         for pair in (pair for pair in pairs if pair["video"] in site.index and pair["other"] in site.index):
-            short, start = site.described(pair["video"], score=pair["score"]), max(0, pair["offset"])
-            found.append([short, site.described(pair["other"], start=start, end=start + short["duration"])])
+            start, end, offset = pair["start"], pair["end"], pair["offset"]
+            short = site.described(
+                pair["video"], start=start, end=end, kind=pair["kind"], group=pair["group"]
+            )
+            found.append(
+                [short, site.described(pair["other"], start=max(0, start + offset), end=end + offset)]
+            )
         return answer(found)
 
     @router.post("/describe")

@@ -82,7 +82,9 @@ def duplicates(places: Places, progress: Progress) -> None:
 
     cache = places.open_cache()
     places.claim("duplicates")
-    write_json(places.result("duplicates"), list(map(vars, find_duplicates(cache, progress=progress))))
+    write_json(
+        places.result("duplicates"), list(map(vars, find_duplicates(cache, parts=True, progress=progress)))
+    )
 
 
 def atlas(places: Places, progress: Progress) -> None:

@@ -1,6 +1,6 @@
 // This view shows each pair of duplicates side by side, at the same moment.
 
-/** @import {Item} from "./api.js" */
+/** @typedef {import("./api.js").Item & {kind?: "copy" | "excerpt" | "part", group?: number}} Item */
 import { ensure, get } from "./api.js";
 import { card, previewOnHover } from "./cards.js";
 import { box, button, counted, element, hint } from "./dom.js";
@@ -8,11 +8,16 @@ import { saveButtons } from "./saving.js";
 import { record, state } from "./state.js";
 
 const PAGE = 24;
+const KINDS = {
+  copy: (/** @type {Item} */ { group }) => `Copies of one video (group ${group}).`,
+  excerpt: () => "The left video is an excerpt of the right one.",
+  part: () => "These share only this part, so keep both.",
+};
 
 /** @param {Item[]} pair */
 function sideBySide(pair) {
   const cards = pair.map((item) => card(item, { hover: false, actions: () => [] }));
-  const made = box("pair", ...cards, hint(`Their changes agree by ${Math.round(100 * Number(pair[0].score))} of 100.`));
+  const made = box("pair", ...cards, hint(KINDS[pair[0].kind ?? "part"](pair[0])));
   previewOnHover(made, pair.map((item, side) => [item, /** @type {Element} */ (cards[side].querySelector(".picture"))]));
   return made;
 }
@@ -32,8 +37,8 @@ export async function show(root, signal) {
     more.hidden = count >= pairs.length;
     record({ count: count > PAGE ? count : null });
   }
-  const text = `${counted(pairs.length, "pair")}, the surest first. The left video lies within the right one. Point at a pair to play both, and look before you delete: two cuts of one source can be listed too.`;
-  const rows = async () => pairs.flatMap((pair, n) => pair.map((item) => ({ ...item, label: `pair ${n + 1}` })));
+  const text = `${counted(pairs.length, "pair")}: copies first, then excerpts and shared parts. Point at a pair to play both. Their sound is not compared.`;
+  const rows = async () => pairs.flatMap((pair, n) => pair.map((item) => ({ ...item, label: `${pair[0].kind} ${pair[0].group ?? n + 1}` })));
   root.append(element("p", { id: "status" }, text), box("row", ...saveButtons(rows)), list, box("row centred", more));
   extend(Number(state().get("count")) || PAGE);
 }
