@@ -11,11 +11,12 @@ from collections import Counter
 from functools import cache
 from itertools import cycle
 from pathlib import Path
+from unittest.mock import patch
 
 import av
 import cv2
 import numpy as np
-from harness import parser, report, run_parts
+from harness import parser, report, run_parts, seconds
 
 import tssl
 from tssl.video.reader import header
@@ -139,7 +140,26 @@ def score(cache: tssl.FeatureCache, copies: dict[str, str], overlaps: bool) -> N
 
 def jhmdb(arguments: Namespace, _: Path) -> None:
     """40 copies of each kind among JHMDB. Any other pair is true if its pixels change alike."""
-    score(*planted(arguments, "jhmdb", find_videos(arguments.data / "jhmdb/videos"), 40 * len(KINDS)), True)
+    cache, copies = planted(arguments, "jhmdb", find_videos(arguments.data / "jhmdb/videos"), 40 * len(KINDS))
+    score(cache, copies, True)
+    by_class = sorted(cache.video_ids, key=lambda video: copies.get(video, video))
+    tenths = [tssl.FeatureCache(cache.path, each.tolist()) for each in np.array_split(by_class, 10)]
+    tenth = seconds(lambda: list(map(tssl.find_duplicates, tenths))) / 10
+    report(
+        "all, against the mean tenth of them",
+        f"{seconds(lambda: tssl.find_duplicates(cache)) / tenth:.1f}x the time",
+    )
+    report("without the files", "")
+    with patch("tssl.search.duplicates._Verifier._is_there", return_value=False):
+        score(cache, copies, True)
+
+
+def recordings(arguments: Namespace, _: Path) -> None:
+    """Eight recordings of JIGSAWS, and a copy of each."""
+    score(
+        *planted(arguments, "jigsaws", find_videos(arguments.data / "jigsaws/videos")[:32:4], len(KINDS)),
+        False,
+    )
 
 
 def one_scene(arguments: Namespace, _: Path) -> None:
@@ -163,4 +183,4 @@ if __name__ == "__main__":
     options.add_argument("data", type=Path)
     options.add_argument("out", type=Path)
     options.add_argument("--seed", type=int, default=1, help="of the copies; settings were chosen on seed 0")
-    run_parts(options.parse_args(), jhmdb, one_scene)
+    run_parts(options.parse_args(), jhmdb, one_scene, recordings)

@@ -1,9 +1,11 @@
 """Line two cached videos up in time, by their flow or, in a cache without any, by their tokens."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,8 @@ from tssl.video.frames import FLOW_FPS, FLOW_GRID
 
 _BEFORE, _AFTER, _REACH = 1.0, 3.0, 6.0  # seconds: of a window's surroundings, and of the search for them
 _COARSE, _FINE = 7, 14  # cells on a side of the flow
-_LEAST_FIT, _LEAST_TICKS, _BLOCK = 0.08, 4, 1024
+_LEAST_QUICK, _LEAST_SLOW, _LEAST_EVIDENCE = 0.12, 0.7, 0.45
+_LEAST_TICKS, _BLOCK = 4, 1024
 _MOVING = 6.0  # the root mean square of stored flow over the liveliest cells, above which it is no noise
 
 
@@ -64,6 +67,11 @@ def _quick(rows: np.ndarray) -> np.ndarray:
     return quick / (np.linalg.norm(quick, axis=1, keepdims=True) + noise)
 
 
+def _slow(rows: np.ndarray) -> np.ndarray:
+    smooth = uniform_filter1d(rows.reshape(len(rows), -1), 3, 0)
+    return smooth / (np.linalg.norm(smooth, axis=1, keepdims=True) + 1)
+
+
 def _details(rows: np.ndarray, step: int) -> np.ndarray:
     """Return the fine, quick changes, whitened so that every direction counts alike.
 
@@ -90,6 +98,14 @@ def _at(track: Track, times: np.ndarray) -> np.ndarray:
     return (rows[:, 0] if rows.ndim == 3 else rows).astype(np.float32)
 
 
+class _Stretch(NamedTuple):
+    recording: Recording
+    times: np.ndarray
+    rows: np.ndarray
+    quick: np.ndarray  # [mirror, framing, tick, dim] views by which to line it up
+    slow: np.ndarray
+
+
 class Recording:
     """A recording gives a cached video's changes at regular ticks."""
 
@@ -112,12 +128,12 @@ class Recording:
             first, max(first, (min(end, self.last) - self.first) / tick) + 0.01
         )
 
-    def _stretch(self, start: float, end: float, tick: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the times, the rows, and [mirror, framing, tick, dim] views by which to line them up."""
+    def _stretch(self, start: float, end: float, tick: float) -> _Stretch:
         rows = _at(self.track, times := self.times(start, end, tick))
         views = [_view(rows, _COARSE, framing) for framing in _FRAMINGS[: None if self.has_flow else 1]]
         sides = [views, list(map(_mirrored, views))] if self.has_flow else [views]
-        return times, rows, np.array([list(map(_quick, side)) for side in sides])
+        quick, slow = [list(map(_quick, side)) for side in sides], [[_slow(side[0])] for side in sides]
+        return _Stretch(self, times, rows, np.array(quick), np.array(slow))
 
     @cached_property
     def _changed_so_far(self) -> np.ndarray:
@@ -184,69 +200,79 @@ class Alignment:
         return edges[first], edges[stop]
 
 
-def _best_shift(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, int, bool, tuple[int, int]]:
-    """Return how well two stretches' views fit at best, and with which shift, mirror and framings."""
-    ways = list(product(range(len(ours)), _FRAMING_PAIRS[: None if ours.shape[1] > 1 else 1]))
-    mirrors, (own, other) = [way[0] for way in ways], np.transpose([way[1] for way in ways])
-    (count, their_count), products = (
-        (ours.shape[2], theirs.shape[2]),
+class _Fit(NamedTuple):
+    cosine: float  # the mean over the ticks that overlap
+    shift: int  # the tick of theirs at which ours starts
+    mirrored: bool
+    framings: tuple[Framing, Framing]
+
+
+def _best_fit(ours: np.ndarray, theirs: np.ndarray) -> _Fit:
+    """Try every shift of two stretches' [mirror, framing, tick, dim] views. A long overlap is preferred."""
+    ways = [
+        (mirror, *pair) for mirror in range(len(ours)) for pair in _FRAMING_PAIRS if max(pair) < ours.shape[1]
+    ]
+    (mirrors, own, other), count, their_count = np.transpose(ways), ours.shape[2], theirs.shape[2]
+    products, overlaps = (
         ours[mirrors, own] @ theirs[0, other].mT,
-    )
-    sums, overlaps = (
-        np.zeros((len(ways), count + their_count - 1)),
         np.convolve(np.ones(count), np.ones(their_count)),
     )
+    sums = np.zeros((len(ways), len(overlaps)))
     for row in range(count):
         sums[:, count - 1 - row :][:, :their_count] += products[:, row]
-    fits = (
-        sums
-        / (overlaps + 8)
-        * (overlaps >= min(_LEAST_TICKS, overlaps.max()))
-        * np.where(own + other, 0.9, 1)[:, None]
-    )
-    way, at = np.unravel_index(fits.argmax(), fits.shape)
-    return fits[way, at], int(at) - count + 1, bool(mirrors[way]), ways[way][1]
+    merits = sums / (overlaps + 8) * (overlaps >= min(_LEAST_TICKS, overlaps.max()))
+    way, at = np.unravel_index((merits * np.where(own + other, 0.9, 1)[:, None]).argmax(), merits.shape)
+    framings = _FRAMINGS[own[way]], _FRAMINGS[other[way]]
+    return _Fit(sums[way, at] / overlaps[at], int(at) - count + 1, bool(mirrors[way]), framings)
 
 
-def align(ours: Recording, theirs: Recording, here: float, there: float) -> Alignment | None:
-    """Line up two recordings whose windows at the seconds `here` and `there` are alike, if anything fits."""
-    tick = max(ours.tick, theirs.tick)
-    slow = max(1, tick * 10)  # sparse tokens need a longer stretch
-
-    def around(recording: Recording, second: float, reach: float) -> tuple[np.ndarray, ...]:
-        start, end = (
-            max(0, second - slow * (_BEFORE + reach)),
-            min(recording.last, second + slow * (_AFTER + reach)),
-        )
-        return recording.stretch(start, end, tick)
-
-    (times, a, our_views), (their_times, b, their_views) = (
-        around(ours, here, 0),
-        around(theirs, there, _REACH),
-    )
-    fit, shift, mirrored, (own, other) = _best_shift(our_views, their_views)
-    if fit < _LEAST_FIT:
-        return None
-    a, step, found = _mirrored(a) if mirrored else a, max(1, round(1 / FLOW_FPS / tick)), []
-    for half in (
-        (-1, 0, 1) if ours.has_flow else (0,)
-    ):  # a trimmed copy's ticks may lie between the original's
-        rows, moved = (b[1:] + b[:-1]) / 2 if half else b, shift - (half < 0)
-        if len(shared := np.arange(max(0, -moved), min(len(a), len(rows) - moved))) < 3:
-            continue
-        pair = a[shared], rows[shared + moved]
+def _judged(ours: _Stretch, theirs: _Stretch, fit: _Fit, half: int, tick: float) -> Alignment:
+    """Return the alignment of a fit, moved by -1, 0 or 1 half ticks, with its evidence."""
+    a = _mirrored(ours.rows) if fit.mirrored else ours.rows
+    b, shift = (theirs.rows[1:] + theirs.rows[:-1]) / 2 if half else theirs.rows, fit.shift - (half < 0)
+    span, evidence = (0.0, 0.0), -1.0
+    if len(shared := np.arange(max(0, -shift), min(len(a), len(b) - shift))) >= 3:
+        pair, step = (a[shared], b[shared + shift]), max(1, round(1 / FLOW_FPS / tick))
+        x, y = (_details(_view(rows, _FINE, how), step) for rows, how in zip(pair, fit.framings, strict=True))
         # The stronger a motion is, the more of it a second take shares. Fewer ticks agree more by chance.
-        usual = 0.107 * (min(each.std() for each in pair) + 2) ** 0.575 if ours.has_flow else 0.3
-        usual = max(0.2, usual) * math.exp(3 / (len(shared) + 1))
-        offset, span = (
-            their_times[0] - times[0] + tick * (shift + half / 2),
-            tuple(times[shared[[0, -1]]].tolist()),
-        )
-        for framings in product(_FRAMINGS[own].nearby(), _FRAMINGS[other].nearby()):
-            x, y = (_details(_view(each, _FINE, how), step) for each, how in zip(pair, framings, strict=True))
-            found.append(
-                Alignment(
-                    ours, theirs, span, float(offset), tick, mirrored, framings, float(x @ y + 0.1) / usual
-                )
-            )
-    return max(found, key=lambda each: each.evidence, default=None)
+        usual = 0.107 * (min(rows.std() for rows in pair) + 2) ** 0.575 if ours.recording.has_flow else 0.3
+        evidence = float((x @ y + 0.1) / max(0.2, usual) / math.exp(3 / (len(shared) + 1)))
+        span = tuple(ours.times[shared[[0, -1]]].tolist())
+    offset = float(theirs.times[0] - ours.times[0] + tick * (fit.shift + half / 2))
+    return Alignment(
+        ours.recording, theirs.recording, span, offset, tick, fit.mirrored, fit.framings, evidence
+    )
+
+
+def _refined(ours: _Stretch, theirs: _Stretch, fit: _Fit, tick: float) -> Alignment:
+    """Adjust a fit by half a tick, as a trimmed copy needs, and then by the width of any bars."""
+    tried = {0: _judged(ours, theirs, fit, 0, tick)}
+    if tried[0].evidence < _LEAST_EVIDENCE / 2 or not ours.recording.has_flow:
+        return tried[0]
+    tried |= {half: _judged(ours, theirs, fit, half, tick) for half in (-1, 1)}
+    half = max(tried, key=lambda half: tried[half].evidence)
+    if tried[half].evidence < 0.7 * _LEAST_EVIDENCE or fit.framings == (Framing(), Framing()):
+        return tried[half]
+    fits = (
+        fit._replace(framings=pair) for pair in product(fit.framings[0].nearby(), fit.framings[1].nearby())
+    )
+    return max((_judged(ours, theirs, each, half, tick) for each in fits), key=attrgetter("evidence"))
+
+
+def align(ours: Recording, theirs: Recording, here: float, there: float) -> Iterator[Alignment]:
+    """Yield likely alignments of two recordings that are alike at the seconds `here` and `there`."""
+    tick = max(ours.tick, theirs.tick)
+    scale = max(1, tick * 10)  # sparse tokens need a longer stretch
+
+    def around(recording: Recording, second: float, reach: float) -> _Stretch:
+        end = min(recording.last, second + scale * (_AFTER + reach))
+        return recording.stretch(max(0, second - scale * (_BEFORE + reach)), end, tick)
+
+    a, b = around(ours, here, 0), around(theirs, there, _REACH)
+    quick = _best_fit(a.quick, b.quick)
+    if quick.cosine >= _LEAST_QUICK and (found := _refined(a, b, quick, tick)).evidence >= _LEAST_EVIDENCE:
+        yield found
+    # If a copy's ticks cover other frames, or frames repeat, only the slow changes may agree.
+    slow = _best_fit(a.slow, b.slow)
+    if ours.has_flow and slow.cosine >= _LEAST_SLOW and (found := _judged(a, b, slow, 0, tick)).evidence > -1:
+        yield found

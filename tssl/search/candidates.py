@@ -8,14 +8,14 @@ import numpy as np
 
 from tssl._core.progress import Phase, Progress
 from tssl.cache.reader import FeatureCache
-from tssl.features.layout import mirrored_layouts
-from tssl.features.windows import HOPS, MOMENT_SECONDS
+from tssl.features.layout import layout, mirrored_layouts
+from tssl.features.windows import HOPS, MOMENT_SECONDS, window_spans
 from tssl.search.alignment import Recording
 from tssl.search.builder import SubIndexBuilder, too_sparse
 from tssl.search.subindex import SubIndex
 
 _STRETCH_SECONDS = 15  # each gives one query
-_NEIGHBOURS, _CANDIDATES, _VIDEOS_AT_ONCE = 60, 5, 256
+_NEIGHBOURS, _CANDIDATES, _MIRRORED, _VIDEOS_AT_ONCE = 60, 5, 2, 256
 _MOTION = 0.7  # its share of the score; in one scene, appearance alone would miss a darkened copy
 
 
@@ -35,16 +35,11 @@ def _asked_windows(recording: Callable[[str], Recording], video: str, count: int
     return sorted({0, *(int(each[lively[each].argmax()]) for each in stretches if len(each))})
 
 
-def _queries(subindex: SubIndex, rows: list[int]) -> list[np.ndarray]:
-    """Return these rows as queries and, in a cache with flow, also as queries for their mirror images."""
-    stored = subindex.store.vectors(np.array(rows))
-    if "layout" not in (components := subindex.components(stored)):
-        return [stored * subindex.scales(0)]
-    # Only the layout can be mirrored, and the other components change in a mirror, so they count less.
-    mirrored = subindex.fusion.weighted(components | {"layout": mirrored_layouts(components["layout"])})
+def _mirror_queries(subindex: SubIndex, stored: np.ndarray, layouts: np.ndarray) -> np.ndarray:
+    """Return queries for mirror images. Only the layout can be mirrored, so the rest counts less."""
+    mirrored = subindex.fusion.weighted(subindex.components(stored) | {"layout": mirrored_layouts(layouts)})
     widths = [subindex.fusion.statistics[name].shape[1] for name in subindex.weights]
-    shares = np.repeat([1 if name == "layout" else 0.15 for name in subindex.weights], widths)
-    return [stored * subindex.scales(_MOTION), mirrored * shares]
+    return mirrored * np.repeat([1 if name == "layout" else 0.15 for name in subindex.weights], widths)
 
 
 def candidates(
@@ -54,6 +49,7 @@ def candidates(
     window = 0.0 if too_sparse(cache, MOMENT_SECONDS) else MOMENT_SECONDS
     (subindex := SubIndexBuilder(cache, None, window, False, progress).build()).tune(0.95)
     starts, videos, counts = subindex.starts, subindex.videos, np.diff(subindex.starts).tolist()
+    has_flow = "layout" in subindex.weights
     wanted = [n for n, video in enumerate(videos) if first[video] == video]
 
     def nearest(video: str, rows: np.ndarray, most: int) -> list[tuple[str, float]]:
@@ -66,12 +62,19 @@ def candidates(
 
     with Phase(progress, "Comparing", "videos", len(wanted)) as phase:
         for group in batched(wanted, _VIDEOS_AT_ONCE, strict=False):
-            asked = [(n, at) for n in group for at in _asked_windows(recording, videos[n], counts[n])]
+            windows = {n: np.array(_asked_windows(recording, videos[n], counts[n])) for n in group}
+            asked = [(n, at) for n in group for at in windows[n].tolist()]
+            stored = subindex.store.vectors(np.array([starts[n] + at for n, at in asked]))
+            queries = [stored * subindex.scales(_MOTION if has_flow else 0)]
+            if has_flow:
+                layouts = [
+                    layout(recording(videos[n]).track, window_spans(0, window, windows[n])) for n in group
+                ]
+                queries.append(_mirror_queries(subindex, stored, np.concatenate(layouts)))
             depth = _NEIGHBOURS + min(2000, max(counts[n] for n in group))  # its own windows come first
-            queries = _queries(subindex, [starts[n] + at for n, at in asked])
             found = [subindex.store.search(side, depth, subindex.probes[1])[1] for side in queries]
             for (n, at), *sides in zip(asked, *found, strict=True):
-                for rows, most in zip(sides, (_CANDIDATES, 2), strict=False):
+                for rows, most in zip(sides, (_CANDIDATES, _MIRRORED), strict=False):
                     for other, there in nearest(videos[n], rows[rows >= 0], most):
                         yield Candidate(videos[n], other, at * window / HOPS, there)
                 phase.advance(not at)

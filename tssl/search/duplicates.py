@@ -28,7 +28,8 @@ from tssl.video.isolation import isolated_call
 from tssl.video.sources import Source
 
 THRESHOLD = 0.5
-_DOUBTFUL, _SURE = 0.45, 1.15  # evidence from which on frames are looked at, and which is enough without them
+_ENOUGH = 1.15  # evidence, for a pair whose files cannot be looked at
+_BEYOND_DOUBT = 1.5  # evidence that counts even against the frames, which may show little but noise
 _LOOKED_SECONDS, _LEAST_PART = 1.5, 0.3
 
 Kind = Literal["copy", "excerpt", "part"]
@@ -61,8 +62,7 @@ class _Verifier:
             if {(video, other, here, there), (other, video, there, here)} & tried:
                 continue
             tried.add((video, other, here, there))
-            found = align(self.recording(video), self.recording(other), here, there)
-            if found and found.evidence >= _DOUBTFUL:
+            for found in align(self.recording(video), self.recording(other), here, there):
                 quarters = round(4 * found.offset)
                 if (key := min((video, other, quarters), (other, video, -quarters))) not in offsets:
                     offsets.add(key)
@@ -78,17 +78,21 @@ class _Verifier:
 
     def _score(self, found: Alignment, start: float, end: float) -> float:
         """Score the liveliest frames or, without the files, the cache's evidence. Enough gives 0.5."""
-        videos = found.ours.video, found.theirs.video
+        videos, by_cache = (
+            (found.ours.video, found.theirs.video),
+            min(1, THRESHOLD * found.evidence / _ENOUGH),
+        )
         if not self.cache.spec.imported and all(map(self._is_there, videos)):
             start, end = max(found.span[0] - found.tick, start), min(found.span[1], end)
             starts = np.arange(start, max(start, end - _LOOKED_SECONDS) + 1e-6, 0.25)
             start = float(starts[found.ours.liveliness(starts, _LOOKED_SECONDS).argmax()])
-            where = (start, min(end, start + _LOOKED_SECONDS)), found.offset, 1.5 * found.tick
+            where = (start, min(end, start + _LOOKED_SECONDS)), found.offset, 2 * found.tick
             with suppress(VideoError):
                 path, other = map(self.cache.source, videos)
                 alike = isolated_call(likeness.likeness, path, other, *where)
-                return 1 - (1 - THRESHOLD) * (1 - alike) / (1 - likeness.SAME)
-        return min(1, THRESHOLD * found.evidence / _SURE)
+                score = 1 - (1 - THRESHOLD) * (1 - alike) / (1 - likeness.SAME)
+                return max(score, by_cache) if found.evidence >= _BEYOND_DOUBT else score
+        return by_cache
 
     def verified(self, found: Alignment) -> Duplicate | None:
         (start, end), offset, short, long = found.shared(), found.offset, found.ours, found.theirs

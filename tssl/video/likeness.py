@@ -8,7 +8,7 @@ import numpy as np
 
 from tssl.video.reader import lazy_frames
 
-SAME = 0.82  # Most copies reach 0.95, and nearly all second takes of an action stay below 0.8.
+SAME = 0.88  # Most copies reach 0.95, and nearly all second takes of an action stay below 0.85.
 _DIM = 30  # the standard deviation of grey levels below which a picture is dim
 _SIDE, _LARGEST, _FRAMES, _MOST_FRAMES = 80, 480, 16, 240
 
@@ -80,6 +80,6 @@ def likeness(path: Path, other: Path, span: tuple[float, float], offset: float, 
     framings = [(ours[chosen], theirs), (_without_bars(ours)[chosen], _without_bars(theirs))]
     distinct = {(a.shape, b.shape): (a, b) for a, b in framings}.values()
     # In a dim picture a codec keeps no fine structure, so it is looked at more coarsely.
-    side = round(_SIDE * float(np.clip(min(ours[0].std(), theirs[0].std()) / _DIM, 0.36, 1)) ** 0.5)
+    side = round(_SIDE * float(np.clip(min(ours[0].std(), theirs[0].std()) / _DIM, 0.4, 1)) ** 0.75)
     edges = [(_edges(a, side), _edges(b, side)) for a, b in distinct]
     return max(_agreement(a[:, :, ::step], b, near) for a, b in edges for step in (1, -1))
