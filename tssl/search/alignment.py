@@ -116,7 +116,7 @@ class Recording:
         self.first, self.last = self.track.seconds[[0, -1]].tolist()
         gaps = np.diff(self.track.seconds)
         self.tick = 1 / FLOW_FPS if self.has_flow else max(1 / 30, float(np.median(gaps)) if len(gaps) else 1)
-        self.stretch = lru_cache(2)(self._stretch)
+        self._latest: tuple[tuple[float, ...], list[np.ndarray]] = (), []
 
     @cached_property
     def tokens(self) -> Track:
@@ -128,12 +128,17 @@ class Recording:
             first, max(first, (min(end, self.last) - self.first) / tick) + 0.01
         )
 
-    def _stretch(self, start: float, end: float, tick: float) -> _Stretch:
-        rows = _at(self.track, times := self.times(start, end, tick))
-        views = [_view(rows, _COARSE, framing) for framing in _FRAMINGS[: None if self.has_flow else 1]]
-        sides = [views, list(map(_mirrored, views))] if self.has_flow else [views]
-        quick, slow = [list(map(_quick, side)) for side in sides], [[_slow(side[0])] for side in sides]
-        return _Stretch(self, times, rows, np.array(quick), np.array(slow))
+    def stretch(self, start: float, end: float, tick: float) -> _Stretch:
+        if self._latest[0] != (start, end, tick):
+            rows = _at(self.track, times := self.times(start, end, tick))
+            views = [_view(rows, _COARSE, framing) for framing in _FRAMINGS[: None if self.has_flow else 1]]
+            sides = [views, list(map(_mirrored, views))] if self.has_flow else [views]
+            quick, slow = (
+                [list(map(_quick, side)) for side in sides],
+                [[_slow(side[0])] for side in sides if self.has_flow],
+            )
+            self._latest = (start, end, tick), [times, rows, np.array(quick), np.array(slow)]
+        return _Stretch(self, *self._latest[1])
 
     @cached_property
     def _changed_so_far(self) -> np.ndarray:
@@ -273,6 +278,7 @@ def align(ours: Recording, theirs: Recording, here: float, there: float) -> Iter
     if quick.cosine >= _LEAST_QUICK and (found := _refined(a, b, quick, tick)).evidence >= _LEAST_EVIDENCE:
         yield found
     # If a copy's ticks cover other frames, or frames repeat, only the slow changes may agree.
-    slow = _best_fit(a.slow, b.slow)
-    if ours.has_flow and slow.cosine >= _LEAST_SLOW and (found := _judged(a, b, slow, 0, tick)).evidence > -1:
-        yield found
+    if ours.has_flow and (slow := _best_fit(a.slow, b.slow)).cosine >= _LEAST_SLOW:
+        found = _judged(a, b, slow, 0, tick)
+        if found.span != (0, 0):
+            yield found

@@ -52,7 +52,7 @@ class Duplicate:
 class _Verifier:
     def __init__(self, cache: FeatureCache, threshold: float) -> None:
         self.cache, self.threshold, self.durations = cache, threshold, cache.durations_by_video()
-        self.recording = lru_cache(512)(lambda video: Recording(cache, video, self.durations[video]))
+        self.recording = lru_cache(256)(lambda video: Recording(cache, video, self.durations[video]))
         self.gone: set[str] = set()  # videos whose files were wanted, and are missing or changed
 
     def alignments(self, proposed: Iterable[Candidate]) -> Iterator[Alignment]:
