@@ -87,7 +87,7 @@ def step(arguments: Namespace, scratch: Path) -> None:
     sources, device, settings = (
         find_videos(arguments.data / "jhmdb/videos")[::29],
         pick_device(),
-        MaskedSettings(),
+        MaskedSettings(anchor_weight=0),  # which the plain loop lacks
     )
     for kind in arguments.backbone:
         start = Start.load({"backbone": kind}, scratch)

@@ -51,7 +51,9 @@ def test_the_loss_and_its_gradients_are_those_of_logits_at_every_position(
 ):
     start = Start.load({"encoder": starts[kind]}, tmp_path)
     videos = Collection(find_videos(few), start.spec, None, SILENT)
-    settings = MaskedSettings(**QUICK | {"frames": 8}, batch=3, video_weight=0.5, checkpointing=checkpointing)
+    settings = MaskedSettings(
+        **QUICK | {"frames": 8}, anchor_weight=0, batch=3, video_weight=0.5, checkpointing=checkpointing
+    )
     tokenizer, _ = own_tokenizer(Brightness(), None, 32, 4, torch.device("cpu"))
     with make_streams(
         as_backbone(start.encoder, 8), tokenizer, videos, videos, settings, tmp_path
@@ -228,3 +230,14 @@ def test_the_lambda_study_trains_a_video_model_for_each_weight(tmp_path, finishe
     assert len(seen) == 12  # the train rows
     with pytest.raises(TsslError, match="add pretrain_masked=true"):
         tssl.ablate(finished / "cache", table, tmp_path, grid={"video_weight": [1, 2]})
+
+
+def test_the_cls_token_stays_near_the_starting_encoder_s(tmp_path, few, encoder):
+    frames = np.array([frame.pixels for frame in tssl.read_frames(find_videos(few)[0].path)])
+    crops, distances = render.squares(torch.from_numpy(frames[:4]), 32), []
+    for weight in (0, 10):
+        options = QUICK | {"steps": 16, "learning_rate": 0.02, "anchor_weight": weight}
+        trained = tssl.pretrain_masked(few, tmp_path / str(weight), encoder=encoder, **options)
+        before, after = (load_model(str(name))(crops).mean(0) for name in (encoder, trained.video))
+        distances.append(1 - F.cosine_similarity(before, after, 0))
+    assert distances[1] < distances[0] / 2

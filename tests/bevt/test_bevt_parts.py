@@ -70,10 +70,10 @@ def test_masked_pixels_change_no_prediction_and_visible_ones_do(starts, kind, fr
     mask = torch.from_numpy(np.stack([tube_mask(rng, times, 4, 0.5) for _ in range(2)]))
     hidden = torch.kron(mask, torch.ones(1, frames // times, 8, 8, dtype=torch.bool))[..., None]
     clips = pixels(2 * frames).unflatten(0, (2, frames))
-    logits = model(clips, mask)
+    logits = model(clips, mask)[0]
     assert logits.shape == (mask.sum(), frames // times, 5)
-    assert torch.equal(model(torch.where(hidden, 255 - clips, clips), mask), logits)
-    assert not torch.allclose(model(torch.where(hidden, clips, 255 - clips), mask), logits)
+    assert torch.equal(model(torch.where(hidden, 255 - clips, clips), mask)[0], logits)
+    assert not torch.allclose(model(torch.where(hidden, clips, 255 - clips), mask)[0], logits)
 
 
 def test_swin_s_decoder_is_two_transposed_convolutions(starts):
@@ -98,8 +98,8 @@ def test_the_video_stream_starts_with_the_image_stream_s_predictions(starts, kin
     shaken(model.encoder), shaken(model.image)
     model.inflate()
     frame, mask = pixels(1)[None], torch.from_numpy(tube_mask(np.random.default_rng(0), 1, 4, 0.5))[None]
-    video = model(frame.expand(1, 2, -1, -1, -1), mask.expand(1, 2 // model.encoder.tubelet, -1, -1))
-    torch.testing.assert_close(video[-8:, -1], model(frame, mask)[:, 0])
+    video = model(frame.expand(1, 2, -1, -1, -1), mask.expand(1, 2 // model.encoder.tubelet, -1, -1))[0]
+    torch.testing.assert_close(video[-8:, -1], model(frame, mask)[0][:, 0])
 
 
 @BOTH
@@ -116,7 +116,7 @@ def test_priming_starts_from_a_flat_patch_and_the_nearest_class_mean(starts, kin
 
     assert torch.equal(unmasked(crops).argmax(-1).view(8, 4, 4), tokens)
     torch.testing.assert_close(
-        model(crops[:, None], everything), unmasked(flat.expand(8, 32, 32, 3)), atol=1e-3, rtol=0
+        model(crops[:, None], everything)[0], unmasked(flat.expand(8, 32, 32, 3)), atol=1e-3, rtol=0
     )
 
 

@@ -38,7 +38,7 @@ def test_inflation_follows_the_image_stream_at_any_length(starts, kind, frames):
 @BOTH
 def test_the_image_stream_is_its_timm_model(starts, kind):
     video, frames = shaken(as_backbone(load_encoder(starts[kind]))), pixels(3)
-    ours = video.maps(video.patches(frames[:, None]))[-1][:, 0]
+    ours = video.maps(video.patches(frames[:, None]))[len(video.widths) - 1][:, 0]
     theirs = video.image_encoder().model.forward_features(video.normalised(frames))
     torch.testing.assert_close(ours, theirs if kind == "swin" else theirs[:, 1:].view_as(ours))
 

@@ -90,3 +90,15 @@ def test_a_table_of_groups_alone_is_refused(tmp_path, fades, encoder):
     (tmp_path / "t.csv").write_text("video,label,group\n0.mp4,a,x\n1.mp4,b,y\n")
     with pytest.raises(TsslError, match="needs a `split` column"):
         tssl.finetune(fades[0], tmp_path / "t.csv", tmp_path / "out", encoder=encoder)
+
+
+def test_classes_that_differ_in_left_and_right_are_learned_by_default(tmp_path, encoder):
+    rng, rows = np.random.default_rng(0), []
+    for number in range(24):
+        picture = (np.indices((32, 32, 3))[1] < 16) * rng.integers(120, 200) + rng.integers(40)
+        write_video(tmp_path / f"v/{number}.mp4", [picture[:, :: 1 - 2 * (number % 2)].astype(np.uint8)] * 16)
+        rows.append((f"{number}.mp4", ["left", "right"][number % 2], "train" if number < 16 else "test"))
+    result = tssl.finetune(
+        tmp_path / "v", table(tmp_path / "t.csv", rows), tmp_path / "out", encoder=encoder, **QUICK
+    )
+    assert result.scores["top1"] == 100

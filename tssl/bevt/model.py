@@ -96,13 +96,14 @@ class MaskedModel(nn.Module):
         self.encoder.inflate()
         self.video.load_state_dict(self.video.state_dict() | self.image.state_dict())
 
-    def forward(self, clips: Tensor, mask: Tensor) -> Tensor:
-        """Return [masked position, frame of its patch, token] logits. Images are clips of one frame.
+    def forward(self, clips: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [masked position, frame of its patch, token] logits, and any CLS tokens.
 
-        `clips` is [clip, frame, size, size, 3] uint8, and `mask` is [clip, time, grid, grid].
+        `clips` is [clip, frame, size, size, 3] uint8, and `mask` is [clip, time, grid, grid]. An image is a clip
+        of one frame.
         """
         stream, patches = self.image if clips.shape[1] == 1 else self.video, self.encoder.patches(clips)
         side = patches.shape[2] // mask.shape[2]
         hidden = mask.repeat_interleave(side, 2).repeat_interleave(side, 3)[..., None]
         maps = self.encoder.maps(torch.where(hidden, stream.mask_token, patches))
-        return stream.classify(stream.rows(maps, mask))
+        return stream.classify(stream.rows(maps, mask)), maps[-1]

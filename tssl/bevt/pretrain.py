@@ -18,6 +18,7 @@ from tssl.datasets.table import Row, train_rows
 from tssl.encoders.files import VIDEO_MODEL
 from tssl.encoders.video.base import VideoBackbone
 from tssl.encoders.video.loading import as_backbone
+from tssl.engines.choice import float_engine
 from tssl.temporal import samplers
 from tssl.train.collection import Collection
 from tssl.train.frames import TrainedEncoder
@@ -73,8 +74,13 @@ def make_streams(
         tokens = tokenizer(crops)
         with autocast(device, settings):
             model.prime(crops, tokens)
-        image = StreamObjective(tokenizer, 1, model, image_loader, for_images, window)
-        video = StreamObjective(tokenizer, backbone.frames, model, clip_loader, settings, window)
+        anchor, precision = None, "bf16" if settings.mixed_precision else "fp32"
+        if backbone.has_cls and settings.anchor_weight:
+            anchor = float_engine(
+                backbone.image_encoder(), backbone.info.image_size, precision, device, tokenizer.crops
+            )
+        image = StreamObjective(tokenizer, anchor, 1, model, image_loader, for_images, window)
+        video = StreamObjective(tokenizer, anchor, backbone.frames, model, clip_loader, settings, window)
         first_batch = (for_images.steps or 0) * settings.accumulate
         yield TwoStreams(model, image, video, settings.video_weight, first_batch)
 

@@ -10,7 +10,12 @@ from tssl.train.settings import Batch, EncoderOptions, EncoderSettings
 
 MAX_VOCABULARY = 2**16
 _PAPER_LENGTH = {"epochs": 150, "step_range": (0, 2**31), "batch": 64, "image_batch": 512}
-_PAPER = _PAPER_LENGTH | {"learning_rate": 5e-4, "encoder_rate": 1.0, "checkpointing": True}
+_PAPER = _PAPER_LENGTH | {
+    "learning_rate": 5e-4,
+    "encoder_rate": 1.0,
+    "checkpointing": True,
+    "anchor_weight": 0.0,
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class MaskedSettings(EncoderSettings):
     image_batch: Batch = 16
     image_steps: CountOrZero | None = None  # of the image stream alone; None: half as many as the joint ones
     video_weight: Annotated[float, Range(0, 1000)] = 1.0  # lambda
+    anchor_weight: Weight = 10.0  # of the term that holds a CLS token to the starting encoder's
     mask_share: Annotated[float, Range(0.05, 0.95)] = 0.5
     vocabulary: Annotated[int, Range(2, MAX_VOCABULARY)] | None = None  # None: the tokenizer's own
     codebook_encoder: str | None = None  # whose patch tokens are clustered; None: the starting encoder
@@ -46,6 +52,7 @@ class MaskedOptions(EncoderOptions, total=False):
     image_batch: int
     image_steps: int | None
     video_weight: float
+    anchor_weight: float
     mask_share: float
     vocabulary: int | None
     codebook_encoder: PathLike | None

@@ -1,4 +1,7 @@
-"""BEVT's loss is L_image + lambda x L_video, each a cross-entropy over the tokens at masked positions."""
+"""BEVT's loss is L_image + lambda x L_video, each a cross-entropy over the tokens at masked positions.
+
+Neither trains a CLS token, which then decays as a feature. A third term holds it to the starting encoder's.
+"""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,10 +15,13 @@ from tssl._core import ranks
 from tssl.bevt.masks import nearest_visible, tube_mask
 from tssl.bevt.tokenizer import Tokenizer
 from tssl.datasets.folds import VALIDATION
+from tssl.engines.base import Engine
 from tssl.temporal import samplers
 from tssl.train.loader import BatchPlan
 from tssl.train.pixels import PixelObjective
 from tssl.train.trainable import in_chunks
+
+_ANCHOR_STRIDE = 4  # frames; neighbours have nearly the same token
 
 
 def masked_tokens(tokens: Tensor, mask: Tensor) -> Tensor:
@@ -28,8 +34,9 @@ class StreamObjective(PixelObjective):
 
     measured_videos: ClassVar = {"train": 8, VALIDATION: 32}  # a clip is costly, and has hundreds of targets
 
-    def __init__(self, tokenizer: Tokenizer, frames: int, *arguments: Any) -> None:
-        self.tokenizer, self.frames = tokenizer, frames
+    def __init__(self, tokenizer: Tokenizer, anchor: Engine | None, frames: int, *arguments: Any) -> None:
+        """`anchor` runs the starting encoder, if the CLS token is to be held."""
+        self.tokenizer, self.anchor, self.frames = tokenizer, anchor, frames
         super().__init__(*arguments)
 
     def plan(self, key: str, videos: np.ndarray, rng: np.random.Generator) -> BatchPlan:
@@ -40,8 +47,8 @@ class StreamObjective(PixelObjective):
         clips, masks = (rows.reshape(len(videos), count, *rows.shape[1:]) for rows in (clips, masks))
         return BatchPlan(key, videos, clips, {"mask": masks})
 
-    def inputs(self, crops: Tensor, plan: BatchPlan) -> tuple[Tensor, Tensor, Tensor]:
-        """Return this rank's clips, masks and tokens. In training, unmasked frames are not tokenized."""
+    def inputs(self, crops: Tensor, plan: BatchPlan) -> tuple[Tensor, ...]:
+        """Return this rank's clips, masks, tokens and anchors. Training tokenizes masked frames alone."""
         clips = crops.flatten(0, 1)
         mask = torch.from_numpy(plan.targets["mask"][ranks.own_rows(len(plan.videos))]).flatten(0, 1)
         masked_frames = mask.any((2, 3)).repeat_interleave(self.frames // mask.shape[1], 1)
@@ -49,26 +56,42 @@ class StreamObjective(PixelObjective):
         tokens = torch.zeros(*clips.shape[:2], *mask.shape[2:], dtype=torch.long)
         with torch.autocast(self.device.type, enabled=False):
             tokens[needed] = self.tokenizer(clips[needed])
-        return clips.to(self.device), mask.to(self.device), tokens.to(self.device)
+            some, anchors = clips[:, min(1, self.frames - 1) :: _ANCHOR_STRIDE], torch.zeros(len(clips))
+            if self.anchor:
+                anchors = (
+                    torch.from_numpy(self.anchor.embed_all(some.flatten(0, 1)))
+                    .unflatten(0, some.shape[:2])
+                    .mean(1)
+                )
+        return tuple(each.to(self.device) for each in (clips, mask, tokens, anchors))
 
-    def terms(self, inputs: tuple[Tensor, Tensor, Tensor], plan: BatchPlan) -> dict[str, Any]:
-        clips, masks, tokens = inputs
+    def terms(self, inputs: tuple[Tensor, ...], plan: BatchPlan) -> dict[str, Any]:
+        clips, masks, tokens, anchors = inputs
 
         def sums(rows: Tensor) -> Tensor:
-            """Return [clip, 3]: each clip's summed loss, correct predictions and masked tokens."""
+            """Return [clip, 4]: summed loss, right guesses, masked tokens, and cosine to the anchor."""
             mask = masks[rows]
-            logits, truth = self.model(clips[rows], mask).float(), masked_tokens(tokens[rows], mask)
-            loss = F.cross_entropy(logits.flatten(0, 1), truth.flatten(), reduction="none").view_as(truth)
+            (logits, cls), truth = self.model(clips[rows], mask), masked_tokens(tokens[rows], mask)
+            loss = F.cross_entropy(logits.flatten(0, 1).float(), truth.flatten(), reduction="none").view_as(
+                truth
+            )
             correct = torch.zeros_like(loss) if self.model.training else logits.argmax(-1) == truth
             each = torch.stack([loss, correct, torch.ones_like(loss)], -1).sum(1)
-            return each.new_zeros(len(rows), 3).index_add(0, mask.nonzero()[:, 0], each)
+            cosines = (
+                F.cosine_similarity(cls.float(), anchors[rows]) if self.anchor else each.new_ones(len(rows))
+            )
+            return torch.column_stack(
+                [each.new_zeros(len(rows), 3).index_add(0, mask.nonzero()[:, 0], each), cosines]
+            )
 
         rows = torch.arange(len(clips), device=self.device)
         own = in_chunks(sums, rows, self.settings.checkpointing, self.frames)
-        loss, correct, count = self._gathered(own, plan).sum(0)
+        loss, correct, count, cosine = self._gathered(own, plan).mean(0)
+        terms = {"loss": loss / count + self.settings.anchor_weight * (1 - cosine)}
         if self.model.training:
-            return {"loss": loss / count}
-        return {"loss": loss / count, "accuracy": 100 * correct / count} | self._baselines(tokens, plan)
+            return terms
+        held = {"anchor_cosine": cosine} if self.anchor else {}
+        return terms | held | {"accuracy": 100 * correct / count} | self._baselines(tokens, plan)
 
     def _gathered(self, own: Tensor, plan: BatchPlan) -> Tensor:
         """Gather a row for each clip of the whole batch from all ranks."""

@@ -27,7 +27,7 @@ FIRST_PHASE = "image_stream"  # a folder with the checkpoint and metrics of a ph
 
 # A manifest without one of these settings was trained with this value.
 _UNRECORDED = (
-    {"cross_weight": 1.0}
+    {"cross_weight": 1.0, "anchor_weight": 0.0}
     | {name: getattr(TemporalSettings, name) for name in READOUT_FIELDS}
     | {"motion": False}
 )

@@ -101,11 +101,10 @@ class JointOptions(FrameOptions, TemporalOptions): ...
 
 @dataclass(frozen=True)
 class FinetuneSettings(EncoderSettings):
-    # Some classes of Something-Something differ in left and right alone.
     presets: ClassVar = {
         "default": {},
-        "paper": _PAPER_FINETUNE,
-        "paper-ssv2": _PAPER_FINETUNE | {"flip": False},
+        "paper": _PAPER_FINETUNE | {"flip": True},
+        "paper-ssv2": _PAPER_FINETUNE,
     }
 
     epochs: Size = 10
@@ -115,7 +114,7 @@ class FinetuneSettings(EncoderSettings):
     holdout: PartialShare = 0.0  # for a table without val rows
     dropout: PartialShare = 0.3  # before the classifier
     smoothing: PartialShare = 0.1  # of single labels
-    flip: bool = True
+    flip: bool = False  # it would ruin classes that differ in left and right alone
     test_clips: Annotated[int, Range(1, 100)] = 3
     test_crops: Literal[1, 3] = 3
 

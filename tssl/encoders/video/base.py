@@ -26,6 +26,7 @@ class VideoBackbone(FrameEncoder, ABC):
     kind: ClassVar[str]
     tubelet: ClassVar[int]  # the frames of a patch
     usual_frames: ClassVar[int]
+    has_cls: ClassVar[bool] = False  # its feature is a CLS token, and not the mean of a map
     grid: int  # the side of the map on which tokens are predicted
     widths: list[int]  # of what `maps` returns
 
@@ -57,7 +58,10 @@ class VideoBackbone(FrameEncoder, ABC):
 
     @abstractmethod
     def maps(self, patches: Tensor) -> list[Tensor]:
-        """Return the [clip, time, row, column, dim] maps that a decoder reads, the first on the `grid`."""
+        """Return the [clip, time, row, column, dim] maps that a decoder reads, the first on the `grid`.
+
+        A model that `has_cls` adds that token, as [clip, dim].
+        """
 
     @property
     def can_split(self) -> bool:

@@ -51,6 +51,7 @@ class _Network(nn.Module):
 
 class TimeSformer(VideoBackbone):
     kind, tubelet, usual_frames = "timesformer", 1, 8
+    has_cls = True
 
     @classmethod
     def check_frames(cls, frames: int) -> None:
@@ -112,4 +113,7 @@ class TimeSformer(VideoBackbone):
 
     def maps(self, patches: Tensor) -> list[Tensor]:
         vit, x = self.model.vit, self._blocks(self._with_positions(patches), slice(None))
-        return [vit.norm(x[:, :, vit.num_prefix_tokens :]).view(patches.shape)]
+        return [
+            vit.norm(x[:, :, vit.num_prefix_tokens :]).view(patches.shape),
+            vit.fc_norm(vit.norm(x[:, 0, 0])),
+        ]
