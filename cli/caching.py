@@ -49,7 +49,8 @@ def verify(keywords: Keywords, cache: o.Cache, json: o.Json = False) -> None:
         for name in (*(f"part {part}" for part in result.damaged_parts), *result.damaged):
             say(f"Damaged: {name}")
         say("Run `tssl extract` (or `tssl import`) again to redo them.")
-    raise typer.Exit(0 if result.sound else 1)
+    if not result.sound:
+        raise typer.Exit(1)
 
 
 @command()

@@ -1,6 +1,5 @@
 """These commands run every stage."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,12 +23,7 @@ def _show_run(result: Run) -> None:
     tables.show_head(result.head)
     if result.scores:
         tables.show_scores(result.scores)
-    index = str(result.index.path)
     say(f"The report is {result.index.path.with_name('report.html')}.")
-    say("Next: " + shlex.join(["tssl", "retrieve", result.index.video_ids[0], "--index", index]))
-    if result.index.has_text:
-        say("  or: " + shlex.join(["tssl", "retrieve", "--text", "someone walks", "--index", index]))
-    say("  or: " + shlex.join(["tssl", "serve", "--index", index]))
 
 
 @command(o.Device)

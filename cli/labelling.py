@@ -1,6 +1,5 @@
 """These commands learn labels, apply them, and find structure without any."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from tssl.datasets.table import Row
 
 _LISTED = 20
-VideosOrCache = Annotated[Path, Argument(help="A cache; or videos, as for `tssl extract`.")]
+VideosOrCache = Annotated[Path, Argument(help="A run or a cache; or videos, as for `tssl extract`.")]
 
 
 def _interval(row: Row) -> str:
@@ -65,7 +64,6 @@ def fit(
         _show_fit(model.scores)
     else:
         say("With no cross-validation, its scores are not calibrated.")
-    say("Next: " + shlex.join(["tssl", "classify", str(cache), "--model", str(out), "--out", "labels.csv"]))
 
 
 @command(o.Device)

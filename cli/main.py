@@ -5,13 +5,13 @@ import sys
 
 from tssl._core.errors import SettingError, TsslError
 
-from . import chains, caching, training, labelling, searching, scoring, propagating  # noqa: F401  # isort: skip  (the order of --help)
+from . import caching, chains, labelling, propagating, scoring, searching, training  # noqa: F401
 from .command import app
 from .console import warn
 
 FAILED, WRONG_USAGE = 1, 2
 
-app.add_typer(propagating.app, name="propagate")
+app.add_typer(propagating.app, rich_help_panel="Label")
 
 
 def main() -> None:

@@ -28,12 +28,14 @@ def flag(name: str, text: str) -> Any:
 
 
 Videos = Annotated[Path, Argument(help="A folder of videos or of frame folders, one video, or a .txt list.")]
-Cache = Annotated[Path, Argument(help="A folder made by `tssl extract`.")]
-Head = Annotated[Path | None, option("A folder made by `tssl pretrain-temporal`.")]
+Cache = Annotated[Path, Argument(help="A folder made by `tssl run` or `tssl extract`.")]
+Head = Annotated[
+    Path | None, option("A folder made by `tssl run` or `tssl pretrain-temporal`.", "the run's own")
+]
 TrainRows = Annotated[Path | None, option("A table: use only its train rows, and no label.")]
 Table = Annotated[Path, option("A CSV with video, label, and split or group; or with start and end.")]
 MovedVideos = Annotated[Path | None, option("Where the videos are now, if they are needed and moved.")]
-Index = Annotated[Path, option("A folder made by `tssl index`.")]
+Index = Annotated[Path, option("A folder made by `tssl run` or `tssl index`.")]
 Replace = Annotated[bool, flag("--overwrite", "Replace what is already there.")]
 Background = Annotated[bool, flag("--background", "Take the unmarked time between intervals for a class.")]
 Seed = Annotated[int, option("The seed of all that is random.")]

@@ -15,7 +15,9 @@ from .command import Keywords, command
 from .console import show_json
 from .options import flag, option
 
-app = typer.Typer(help="Carry the first frame's masks or joints through a video.", no_args_is_help=True)
+app = typer.Typer(
+    name="propagate", help="Carry the first frame's masks or joints through a video.", no_args_is_help=True
+)
 Out = Annotated[Path, option("The folder for the results and the overlay videos.")]
 
 

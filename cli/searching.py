@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, BadParameter
 
 import tssl
-from tssl._core.artefact import check_replaceable, write_file
+from tssl._core.artefact import check_replaceable, located, write_file
 from tssl._core.settings import given
 from tssl.datasets.table import Row, table_bytes
 
@@ -29,6 +29,7 @@ def index(
     rebuild: Annotated[bool, flag("--rebuild", "Start again, instead of adding and removing.")] = False,
 ) -> None:
     """Index a cache's videos and moments. Run it again to follow the cache's changes."""
+    keywords["out"] = located(out, "index")
     built = tssl.build_index(**keywords)
     moments = f" and {len(built.moments.store):,} moments" if built.window else ""
     say(f"{built.path}: {len(built):,} videos{moments}.")

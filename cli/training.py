@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 import tssl
+from tssl._core.artefact import located
 from tssl.bevt.settings import MaskedSettings
 from tssl.temporal.settings import TemporalSettings
 from tssl.train.settings import FinetuneSettings, FrameSettings, JointSettings
@@ -23,6 +24,7 @@ def pretrain_temporal(
     dataset: o.TrainRows = None,
 ) -> None:
     """Train the temporal head on cached tokens. Run it again to resume."""
+    keywords["out"] = located(out, "head")
     tables.show_head(tssl.pretrain_temporal(**keywords))
 
 

@@ -41,6 +41,7 @@ from .train.joint import pretrain_joint as pretrain_joint
 from .train.temporal import pretrain_temporal as pretrain_temporal
 from .video.reader import read_frames as read_frames
 from .video.synthetic import synthetic_clips as synthetic_clips
+from .video.synthetic import synthetic_recordings as synthetic_recordings
 from .video.views import Augmentation as Augmentation
 from .web.app import create_app as create_app
 from .web.app import serve as serve

@@ -1,16 +1,20 @@
 import inspect
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pytest
+import typer
 from helpers import command, noise_video
+from tssl_cli import guide, main
 
 import tssl
 from tssl import ExtractSettings, TemporalSettings
@@ -177,3 +181,47 @@ def test_a_built_wheel_runs_outside_the_checkout(tmp_path, clips, encoder):
         [sys.executable, tmp_path / "site/bin/tssl", *arguments], cwd=tmp_path, env=environment, check=True
     )
     assert len(tssl.retrieve(VIDEO, tmp_path / "out/index")) == 10
+
+
+def parsed(line):
+    """Parse a command line as the program would, without running it."""
+    command, words = typer.main.get_command(main.app), shlex.split(line)
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    return command.make_context("tssl", words).params
+
+
+@pytest.mark.parametrize("name", guide.COMMANDS)
+def test_each_example_and_each_next_step_is_a_valid_command(name, capsys):
+    example = guide.COMMANDS[name][1].example
+    assert example in " ".join(command(capsys, *name.split(), "--help").out.split())
+    following = guide.next_step(name, parsed(example)).removeprefix("Next: ")
+    assert not following.startswith("tssl ") or parsed(following.removeprefix("tssl "))
+
+
+def test_help_is_grouped_by_job_and_there_is_a_version(capsys):
+    text = command(capsys, "--help").out
+    assert sorted(guide.JOBS, key=lambda job: text.index(f" {job} ─")) == list(guide.JOBS)
+    assert command(capsys, "--version").out == f"tssl {version('temporal-ssl')}\n"
+
+
+def test_a_run_s_folder_stands_for_its_cache_head_and_index(tmp_path, finished, clips, capsys):
+    out, table = shutil.copytree(finished, tmp_path / "my run"), clips / "dataset.csv"
+    assert tssl.evaluate(out, table) == tssl.evaluate(out / "cache", table, out / "head")
+    assert tssl.retrieve(VIDEO, out) == tssl.retrieve(VIDEO, out / "index")
+    assert (
+        tssl.embed(clips / "videos" / VIDEO, out) == tssl.embed(clips / "videos" / VIDEO, out / "head")
+    ).all()
+    assert tssl.fit(out, table, tmp_path / "model", folds=0).head is not None
+    assert len(tssl.classify(out, tmp_path / "model").rows) == tssl.verify(out).videos == 18
+    for words in (("extract", clips / "videos", "--out", out), ("index", out, "--out", out), ("info", out)):
+        assert (done := command(capsys, *words)).code == 0
+    assert done.err == f"Next: tssl verify '{out}'\n"
+
+
+def test_a_run_among_its_videos_hides_none_that_came_later(tmp_path, finished, clips):
+    videos = shutil.copytree(clips / "videos/fall", tmp_path / "videos")
+    tssl.extract(videos, videos / "cache", like=finished)
+    noise_video(videos / "new.mp4")
+    model = tssl.fit(finished, clips / "dataset.csv", tmp_path / "model", folds=0)
+    assert "new.mp4" in tssl.classify(videos, model).chances

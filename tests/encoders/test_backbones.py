@@ -4,7 +4,7 @@ import pytest
 import timm
 import torch
 from helpers import BOTH, pixels, save_encoder, shaken
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torchvision.models.video.swin_transformer import ShiftedWindowAttention3d, SwinTransformer3d
 
@@ -43,6 +43,8 @@ def test_the_image_stream_is_its_timm_model(starts, kind):
     torch.testing.assert_close(ours, theirs if kind == "swin" else theirs[:, 1:].view_as(ours))
 
 
+@example(8, 1, True)
+@example(8, 2, True)
 @given(st.sampled_from([1, 3, 4, 8]), st.sampled_from([1, 2, 3, 6, 9]), st.booleans())
 def test_window_attention_is_torchvision_s(times, side, shifted):
     arguments = 8, [4, 3, 3], [2, 1, 1] if shifted else [0, 0, 0], 2

@@ -44,8 +44,6 @@ def test_bad_queries(tmp_path, finished):
     ]:
         with pytest.raises(TsslError, match=message):
             tssl.retrieve(query, finished / "index")
-    with pytest.raises(TsslError, match=r"did you mean .*index"):
-        tssl.retrieve(VIDEO, finished)
 
 
 def test_an_index_follows_its_cache_and_mends_itself(tmp_path):

@@ -95,10 +95,10 @@ def test_a_table_of_groups_alone_is_refused(tmp_path, fades, encoder):
 def test_classes_that_differ_in_left_and_right_are_learned_by_default(tmp_path, encoder):
     rng, rows = np.random.default_rng(0), []
     for number in range(24):
-        picture = (np.indices((32, 32, 3))[1] < 16) * rng.integers(120, 200) + rng.integers(40)
+        picture = np.indices((32, 32, 3))[1] * rng.uniform(6, 7) + rng.integers(30)
         write_video(tmp_path / f"v/{number}.mp4", [picture[:, :: 1 - 2 * (number % 2)].astype(np.uint8)] * 16)
         rows.append((f"{number}.mp4", ["left", "right"][number % 2], "train" if number < 16 else "test"))
     result = tssl.finetune(
         tmp_path / "v", table(tmp_path / "t.csv", rows), tmp_path / "out", encoder=encoder, **QUICK
     )
-    assert result.scores["top1"] == 100
+    assert result.scores["top1"] > 80

@@ -65,11 +65,25 @@ def is_kind(folder: PathLike, kind: str) -> bool:
     return _find_manifest(Path(folder), kind) is not None
 
 
+def located(folder: PathLike, kind: str) -> Path:
+    """Return a folder or, if it is that of a run, its cache, head or index."""
+    return (
+        Path(folder, kind)
+        if not is_kind(folder, kind) and is_kind(Path(folder, kind), kind)
+        else Path(folder)
+    )
+
+
+def head_of_run[T](cache: object, head: T) -> T | Path:
+    """Return `head` or, if there is none and the cache was given as a run's folder, the head of that run."""
+    if head is None and isinstance(cache, str | os.PathLike) and located(cache, "cache") != Path(cache):
+        return Path(cache, "head") if is_kind(Path(cache, "head"), "head") else head
+    return head
+
+
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     manifest = _find_manifest(folder, kind)
     if manifest is None:
-        if _find_manifest(folder / kind, kind):
-            raise TsslError(f"{folder} is not a tssl {kind}; did you mean {folder / kind}?")
         problem = f"is not a tssl {kind}" if folder.exists() else "does not exist"
         raise TsslError(f"{folder} {problem}; give a folder made by `tssl {_MAKERS[kind]}`")
     if manifest["format"] > FORMAT:

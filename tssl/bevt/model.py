@@ -99,8 +99,8 @@ class MaskedModel(nn.Module):
     def forward(self, clips: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Return [masked position, frame of its patch, token] logits, and any CLS tokens.
 
-        `clips` is [clip, frame, size, size, 3] uint8, and `mask` is [clip, time, grid, grid]. An image is a clip
-        of one frame.
+        `clips` is [clip, frame, size, size, 3] uint8, and `mask` is [clip, time, grid, grid].
+        An image is a clip of one frame.
         """
         stream, patches = self.image if clips.shape[1] == 1 else self.video, self.encoder.patches(clips)
         side = patches.shape[2] // mask.shape[2]

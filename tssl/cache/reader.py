@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tssl._core.artefact import PathLike, fingerprint, read_json, read_manifest
+from tssl._core.artefact import PathLike, fingerprint, is_kind, located, read_json, read_manifest
 from tssl._core.errors import TsslError
 from tssl._core.text import some
 from tssl.cache.parts import read_parts
@@ -40,7 +40,7 @@ class FeatureCache(StreamReader):
 
     @classmethod
     def open(cls, path: PathLike | FeatureCache) -> FeatureCache:
-        return path if isinstance(path, FeatureCache) else cls(Path(path))
+        return path if isinstance(path, FeatureCache) else cls(located(path, "cache"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process maps the files for itself, and must find the same videos at the same indices."""
@@ -140,6 +140,16 @@ class FeatureCache(StreamReader):
             "streams": sizes,
             "trials": self.trials,
         }
+
+
+def cache_among(videos: PathLike | FeatureCache) -> FeatureCache | None:
+    """Open an argument that may be a cache, a run's folder or videos. Return None if it is videos."""
+    if isinstance(videos, FeatureCache) or is_kind(videos, "cache"):
+        return FeatureCache.open(videos)
+    cache = FeatureCache.open(videos) if is_kind(Path(videos, "cache"), "cache") else None
+    # A run inside its videos' folder must not hide the videos that came later.
+    inside = cache and cache.source(cache.video_ids[0]).resolve().is_relative_to(Path(videos).resolve())
+    return None if inside else cache
 
 
 def _reopened(path: Path, video_ids: list[str], expected: str) -> FeatureCache:

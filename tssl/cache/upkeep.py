@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tssl._core.artefact import PathLike
+from tssl._core.artefact import PathLike, located
 from tssl._core.errors import TsslError
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache import arrays
@@ -34,7 +34,7 @@ class Verification:
 
 def verify(cache: PathLike, *, progress: Progress = SILENT) -> Verification:
     """Read everything, and check every checksum. The next extraction redoes what is damaged."""
-    spec, _ = read_spec(path := Path(cache))
+    spec, _ = read_spec(path := located(cache, "cache"))
     if spec.has_int8_model:
         arrays.read_model(path / SETTINGS)
     if spec.text and spec.for_text.has_int8_model:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tssl._core.artefact import PathLike, claim_folder, write_json
+from tssl._core.artefact import PathLike, claim_folder, head_of_run, write_json
 from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.reader import FeatureCache
@@ -38,7 +38,7 @@ def robustness(
     The drop is in percent of the clean R@1. The perturbed caches are kept in `out`, so a rerun resumes, and
     another head needs no new extraction.
     """
-    cache, out, head = FeatureCache.open(cache), Path(out), load_head(head, device)
+    cache, out, head = FeatureCache.open(cache), Path(out), load_head(head_of_run(cache, head), device)
     variants = {"clean": cache.spec.settings}
     for name in (f"{kind}:{severity}" for kind in kinds for severity in severities):
         variants[name] = replace(cache.spec.settings, perturbation=name, views=1)

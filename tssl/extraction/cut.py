@@ -4,12 +4,12 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from tssl._core.artefact import (
     PathLike,
     claim_folder,
     fingerprint,
-    is_kind,
     new_file,
     read_manifest,
     write_file,
@@ -18,7 +18,7 @@ from tssl._core.errors import TsslError, VideoError
 from tssl._core.limits import DECODER_BYTES, worker_count
 from tssl._core.locks import sole_writer
 from tssl._core.progress import SILENT, Phase, Progress
-from tssl.cache.reader import FeatureCache
+from tssl.cache.reader import FeatureCache, cache_among
 from tssl.datasets.table import Row, has_intervals, match_rows, table_bytes
 from tssl.video.isolation import isolated_call
 from tssl.video.previews import write_clip
@@ -44,11 +44,10 @@ def cut(
     videos: PathLike | FeatureCache, dataset: PathLike, out: PathLike, *, progress: Progress = SILENT
 ) -> Cuts:
     """Write `out/LABEL/*.mp4` and their table `out/clips.csv`. `videos` may be a cache. A rerun resumes."""
-    if isinstance(videos, FeatureCache) or is_kind(videos, "cache"):
-        cache = FeatureCache.open(videos)
+    if (cache := cache_among(videos)) is not None:
         paths = {video: cache.source(video) for video in cache.video_ids}
     else:
-        paths = {source.id: source.path for source in find_videos(videos)}
+        paths = {source.id: source.path for source in find_videos(cast("PathLike", videos))}
     if not has_intervals(rows := match_rows(dataset, list(paths), progress, needs_splits=False)):
         raise TsslError(f"{dataset} has no interval; give it `start` and `end` columns, in seconds")
     return cut_rows(paths, [row for row in rows if row.end is not None], Path(out), dataset, progress)

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from tssl._core.artefact import PathLike, discard, existing_manifest
+from tssl._core.artefact import PathLike, discard, existing_manifest, located
 from tssl._core.errors import TsslError
 from tssl._core.launch import collector_paused
 from tssl._core.progress import SILENT, Progress
@@ -140,7 +140,7 @@ def extract(
     `text_model` if that is given.
     """
     started = time.perf_counter()
-    out, chosen = Path(out), ExtractSettings.pick(given(settings))
+    out, chosen = located(out, "cache"), ExtractSettings.pick(given(settings))
     new_settings(chosen)  # this refuses bad values before anything is downloaded
     share, everything = Shard.of(shard), find_videos(videos, progress)
     template = None if like is None else FeatureCache.open(like)

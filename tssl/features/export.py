@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from tssl._core.artefact import PathLike, check_replaceable, new_file, write_file
+from tssl._core.artefact import PathLike, check_replaceable, head_of_run, new_file, write_file
 from tssl._core.errors import SettingError, TsslError, check_choice
 from tssl._core.progress import SILENT, Progress, tracked
 from tssl.cache.reader import FeatureCache
@@ -67,7 +67,8 @@ def export(
 
     With `moments`, there is a vector for each window of 2 seconds, with its `start` and `end`.
     """
-    cache, out = FeatureCache.open(cache).check_filled(), Path(out)
+    out, usual_head = Path(out), head_of_run(cache, head)
+    cache = FeatureCache.open(cache).check_filled()
     suffix, ids = out.suffix.lower(), out.with_suffix(".ids.json")
     check_choice(
         "the file's suffix", suffix, (".parquet", ".npz", *(() if moments else (".npy", *HDF5_SUFFIXES)))
@@ -88,7 +89,7 @@ def export(
         exported = tracked(videos, "Exporting", "videos", progress)
         rows: Any = ((video, cache.tokens(video)) for video in exported)
     else:
-        mixes = feature_mixes(head := load_head(head, device), cache)
+        mixes = feature_mixes(head := load_head(usual_head, device), cache)
         check_choice("feature", feature, ("tokens", *mixes))
         components = cache_components(cache, videos, head, progress, MOMENT_SECONDS * moments)
         vectors = fuse(components, replace(mixes[feature], fitted=head.fitted if head else {}))

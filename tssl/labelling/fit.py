@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tssl._core.artefact import PathLike, existing_manifest, fingerprint
+from tssl._core.artefact import PathLike, existing_manifest, fingerprint, head_of_run
 from tssl._core.errors import SettingError, TsslError, check_range
 from tssl._core.hardware import pick_device
 from tssl._core.launch import check_alone
@@ -125,7 +125,11 @@ def fit(
     check_range("seed", seed, 0)
     if folds < 0 or folds == 1:
         raise SettingError(f"folds must be at least 2, or 0 for no cross-validation; got {folds}")
-    cache, out, head = FeatureCache.open(cache).check_filled(), Path(out), load_head(head, device)
+    cache, out, head = (
+        FeatureCache.open(cache).check_filled(),
+        Path(out),
+        load_head(head_of_run(cache, head), device),
+    )
     listed = labelled_rows(cache, dataset, progress, background, needs_splits=False)
     rows, timeline = [row for row in listed if row.split in ("train", "")], has_intervals(listed)
     if len({row.label for row in rows} if timeline else label_matrix(rows, dataset)[0]) < 2:

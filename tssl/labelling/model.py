@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -18,14 +18,13 @@ from tssl._core.artefact import (
     discard,
     file_digest,
     finished_manifest,
-    is_kind,
     new_folder,
     write_manifest,
 )
 from tssl._core.errors import TsslError
 from tssl._core.progress import SILENT, Progress
 from tssl._core.tensors import safetensors_bytes
-from tssl.cache.reader import FeatureCache
+from tssl.cache.reader import FeatureCache, cache_among
 from tssl.cache.writer import copy_settings
 from tssl.datasets.predictions import Predictions
 from tssl.extraction.extract import extract
@@ -141,10 +140,12 @@ def on_cache(
     **settings: Any,
 ) -> Predictions:
     """Label a cache, or videos, which are first extracted with these settings into a temporary one."""
-    if isinstance(videos, FeatureCache) or is_kind(videos, "cache"):
-        return label(FeatureCache.open(videos))
+    if (cache := cache_among(videos)) is not None:
+        return label(cache)
     with tempfile.TemporaryDirectory(prefix="tssl-") as folder:
-        made = extract(videos, folder, views=1, device=device, progress=progress, **settings)
+        made = extract(
+            cast("PathLike", videos), folder, views=1, device=device, progress=progress, **settings
+        )
         if made.skipped and not made.extracted:
             video, cause = next(iter(made.skipped.items()))
             raise TsslError(f"no video of {videos} can be read. The first is {video}: {cause}")

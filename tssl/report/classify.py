@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from tssl._core.artefact import PathLike, check_replaceable, is_kind, read_manifest, write_file
+from tssl._core.artefact import PathLike, check_replaceable, head_of_run, is_kind, read_manifest, write_file
 from tssl._core.errors import SettingError, check_choice
 from tssl._core.progress import SILENT, Progress
-from tssl.cache.reader import FeatureCache
+from tssl.cache.reader import FeatureCache, cache_among
 from tssl.cache.spec import TokenOptions
 from tssl.datasets.predictions import Predictions
 from tssl.datasets.table import Row, by_video, table_bytes
@@ -50,9 +50,9 @@ def _finetuned(
 ) -> Predictions:
     from tssl.train.classifier import Classifier
 
-    if not isinstance(videos, FeatureCache) and not is_kind(videos, "cache"):
-        return Classifier.load(model, device).predict(videos, progress)
-    cache = FeatureCache.open(videos).check_filled()  # such a model reads pixels, so it needs the videos
+    if (cache := cache_among(videos)) is None:
+        return Classifier.load(model, device).predict(cast("PathLike", videos), progress)
+    cache.check_filled()  # such a model reads pixels, so it needs the videos
     return Classifier.load(model, device).predict(
         [Source(v, cache.source(v)) for v in cache.video_ids], progress
     )
@@ -106,7 +106,7 @@ def classify(
     for path in filter(None, (out, ribbons)):  # a table may hold corrections, and is refused before the work
         check_replaceable(Path(path), overwrite)
     if model is None:
-        names, loaded = checked_labels(labels or ()), load_head(head, device)
+        names, loaded = checked_labels(labels or ()), load_head(head_of_run(videos, head), device)
         timeline = timeline or bool(vtt or ribbons)
         label = partial(label_cache, labels=names, head=loaded, timeline=timeline, progress=progress)
         found = on_cache(videos, label, device, progress, **_settings_for(loaded, text_model))

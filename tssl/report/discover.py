@@ -11,6 +11,7 @@ from tssl._core.artefact import (
     claim_folder,
     existing_manifest,
     file_digest,
+    head_of_run,
     write_file,
     write_manifest,
 )
@@ -113,7 +114,11 @@ def discover(
     check_alone("discover")
     check_range("clusters", 2 if clusters is None else clusters, 2, _MOST_CLUSTERS)
     check_range("seed", seed, 0)
-    cache, out, head = FeatureCache.open(cache).check_filled(), Path(out), load_head(head, device)
+    cache, out, head = (
+        FeatureCache.open(cache).check_filled(),
+        Path(out),
+        load_head(head_of_run(cache, head), device),
+    )
     written = (existing_manifest(out, "discovery") or {}).get("digests", [])
     for path in filter(Path.exists, (out / name for name in _TABLES)):
         check_replaceable(path, overwrite or file_digest(path) in written)

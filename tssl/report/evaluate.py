@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tssl._core.artefact import PathLike
+from tssl._core.artefact import PathLike, head_of_run
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.reader import FeatureCache
 from tssl.evaluation.scores import score_features
@@ -30,7 +30,7 @@ def evaluate(
     """
     if report is not None:
         check_target(report)
-    cache, head = FeatureCache.open(cache), load_head(head, device)
+    cache, head = FeatureCache.open(cache), load_head(head_of_run(cache, head), device)
     evaluation = score_features(cache, dataset, head, background, device, progress)
     if report is not None:
         write_report(report, cache, head, evaluation)

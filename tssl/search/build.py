@@ -18,6 +18,7 @@ from tssl._core.artefact import (
     PathLike,
     claim_folder,
     fingerprint,
+    head_of_run,
     new_folder,
     read_manifest,
     write_json,
@@ -97,7 +98,11 @@ def build_index(
     An index at `out` gains and loses videos as the cache has, and keeps the settings that are left out,
     and its head unless it is rebuilt.
     """
-    cache, out, head = FeatureCache.open(cache).check_filled(), Path(out), load_head(head, device)
+    cache, out, head = (
+        FeatureCache.open(cache).check_filled(),
+        Path(out),
+        load_head(head_of_run(cache, head), device),
+    )
     check_range("window", window or 1, 0.2, 3600)
     check_range("recall", 1 if recall is None else recall, 0.5, 1)
     claim_folder(out, "index", options=DEFAULTS, layers={}, building={})

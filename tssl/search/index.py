@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Unpack, cast
 
 import numpy as np
 
-from tssl._core.artefact import PathLike, is_kind, read_json, read_manifest
+from tssl._core.artefact import PathLike, is_kind, located, read_json, read_manifest
 from tssl._core.errors import SettingError, TsslError, check_range
 from tssl._core.progress import SILENT, Progress
 from tssl.cache.spec import CacheSpec, TextSpec
@@ -61,7 +61,7 @@ class VideoIndex:
         progress: Progress = SILENT,
     ) -> VideoIndex:
         """Open an index. `head` is needed only for file queries with a head of your own model."""
-        return path if isinstance(path, VideoIndex) else cls(Path(path), head, device, progress)
+        return path if isinstance(path, VideoIndex) else cls(located(path, "index"), head, device, progress)
 
     def _subindex(self, kind: str) -> SubIndex:
         return SubIndex.read(self.path / Path(self._manifest["layers"][kind]).name, device=self._device)

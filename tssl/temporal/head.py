@@ -16,6 +16,7 @@ from tssl._core.artefact import (
     discard,
     file_digest,
     finished_manifest,
+    located,
     write_file,
     write_manifest,
 )
@@ -103,7 +104,7 @@ class Head:
         if isinstance(path, Head):
             path.model.to(device)
             return path
-        return cls.read(Path(path), CustomCode(model, None, tasks), device)
+        return cls.read(located(path, "head"), CustomCode(model, None, tasks), device)
 
     @classmethod
     def read(cls, path: Path, code: CustomCode, device: torch.device | str) -> Head:

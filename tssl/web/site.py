@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, quote
 
 from fastapi import HTTPException, Query, Request, Response
 
-from tssl._core.artefact import PathLike, fingerprint, read_json
+from tssl._core.artefact import PathLike, fingerprint, located, read_json
 from tssl._core.settings import given
 from tssl.cache.reader import FeatureCache, read_spec
 from tssl.datasets.marks import MarkTable
@@ -44,7 +44,7 @@ class Site:
         self.scratch = tempfile.TemporaryDirectory(prefix="tssl-")
         path, stored = index.path.resolve(), index.videos
         if cache is not None:
-            read_spec(Path(cache))  # this refuses any other folder
+            read_spec(cache := located(cache, "cache"))  # this refuses any other folder
         self.durations = dict(zip(stored.videos, stored.durations, strict=True))
         self.table = MarkTable(Path(dataset or path.with_name("marks.csv")), self.durations)
         home = path.parent if os.access(path.parent, os.W_OK) else Path(self.scratch.name)

@@ -25,15 +25,23 @@ def _boxes(size: Shape, window: Shape, shift: Shape) -> list[tuple[np.ndarray, n
         pairwise(sorted({0, length, *range(offset if length > side else 0, length, side)}))
         for length, side, offset in zip(size, window, shift, strict=True)
     ]
-    window = tuple(
-        map(min, size, window, strict=True)
-    )  # torchvision then takes the first positions of a full one
-    indices, in_window = (np.arange(np.prod(shape)).reshape(shape) for shape in (size, window))
+    fitting = tuple(map(min, size, window, strict=True))
+    indices, in_window = (np.arange(np.prod(shape)).reshape(shape) for shape in (size, fitting))
     groups = defaultdict(list)
     for box in product(*spans):
-        patches = indices[tuple(slice(*span) for span in box)]
-        groups[patches.shape].append(patches.ravel())
-    return [(np.stack(boxes), in_window[tuple(map(slice, shape))].ravel()) for shape, boxes in groups.items()]
+        patches, corner = indices[tuple(slice(*span) for span in box)], [0, 0, 0]
+        # On a map that is smaller than a window, torchvision takes the first rows of the bias. Then a box's
+        # place in its window matters, and not only its shape.
+        if fitting[1:] != window[1:]:
+            corner = [
+                (span[0] - by) % side * (n > side)
+                for span, by, side, n in zip(box, shift, window, size, strict=True)
+            ]
+        groups[tuple(zip(corner, patches.shape, strict=True))].append(patches.ravel())
+    return [
+        (np.stack(boxes), in_window[tuple(slice(first, first + n) for first, n in place)].ravel())
+        for place, boxes in groups.items()
+    ]
 
 
 @lru_cache(64)
