@@ -12,6 +12,9 @@ from nbclient import NotebookClient
 def test_a_notebook_runs(path, encoder):
     notebook = nbformat.read(path, 4)
     assert not re.search(r"(from|import) tssl\.|\._[a-z]", "".join(cell.source for cell in notebook.cells))
+    assert any(
+        "image/png" in output.get("data", ()) for cell in notebook.cells for output in cell.get("outputs", ())
+    )
     (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     settings.source += (
         f"\nTOKENS = {{'encoder': {encoder!r}, 'precision': 'fp32'}}\nSTEPS, SEEDS, PER_CLASS = 5, 1, 3"

@@ -15,14 +15,20 @@ import tssl
 from tssl import TsslError
 
 SMALL = SMALL_HEAD | {"change_width": 32}
-MANUAL = (Path(__file__).parents[2] / "docs/python.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def run_example(heading, cache, groups=5):
-    """Run the first code block under a heading of the manual, and return its variables."""
+    """Run the code of a page, or the first under a heading, and return its variables."""
     rows = [f"{v},{'ab'[i % 2]},{'train' if i % groups else 'test'}" for i, v in enumerate(cache.video_ids)]
     Path("split1.csv").write_text("\n".join(["video,label,split", *rows]))
-    code = re.search(rf"## {heading}\n.*?```python\n(.*?)```", MANUAL, re.DOTALL)[1]
+    if heading.endswith(".md"):
+        code = "".join(re.findall(r"```python\n(.*?)```", (DOCS / heading).read_text(), re.DOTALL))
+        code = code.replace('"cache"', "cache").replace("table.csv", "split1.csv").replace("folds=2, ", "")
+    else:
+        code = re.search(
+            rf"## {heading}\n.*?```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL
+        )[1]
     code = code.replace("steps=100", "steps=60, **SMALL").replace("seeds=2", "seeds=1, jobs=1")
     exec(code, variables := {"tssl": tssl, "cache": cache, "SMALL": SMALL_HEAD})
     return variables
@@ -36,7 +42,7 @@ def cache(tmp_path_factory):
 def test_the_manual_s_arrow_of_time_trains_is_scored_and_is_ablated(tmp_path, capsys):
     drift = np.arange(40)[:, None, None] * np.linspace(-0.3, 0.3, 24)  # it tells the direction of time
     cache = token_cache(tmp_path, {video: tokens + drift for video, tokens in walks(40).items()})
-    found = run_example("Your own pretext task", cache)
+    found = run_example("walkthroughs/pretext.md", cache)
     assert found["head"].pretext["unseen"]["arrow_top1"] > 90
     assert found["table"].scores["with the arrow"]["arrow_top1"].mean > 90
     assert "arrow_top1" not in found["table"].scores["without"]
