@@ -105,6 +105,10 @@ def test_other_names_for_times_count_only_in_a_table_without_splits(tmp_path):
     assert read_table(table)[0].span == (1, 2.5)
     table.write_text("video,label,class,start_time,end_time,split\na.mp4,run,7,100,110,train\n")
     assert [(row.label, row.end) for row in read_table(table)] == [("run", None)]
+    table.write_text("video,label,group,set\na.mp4,run,ido,camera 2\n")
+    assert read_table(table)[0].split == ""
+    table.write_text("video,label,offset\na.mp4,run,3\n")
+    assert read_table(table, needs_splits=False)[0].end is None
 
 
 def test_a_spreadsheet_is_refused_with_the_way_out(tmp_path):

@@ -58,11 +58,8 @@ class StreamObjective(PixelObjective):
             tokens[needed] = self.tokenizer(clips[needed])
             some, anchors = clips[:, min(1, self.frames - 1) :: _ANCHOR_STRIDE], torch.zeros(len(clips))
             if self.anchor:
-                anchors = (
-                    torch.from_numpy(self.anchor.embed_all(some.flatten(0, 1)))
-                    .unflatten(0, some.shape[:2])
-                    .mean(1)
-                )
+                found = torch.from_numpy(self.anchor.embed_all(some.flatten(0, 1)))
+                anchors = found.unflatten(0, some.shape[:2]).mean(1)
         return tuple(each.to(self.device) for each in (clips, mask, tokens, anchors))
 
     def terms(self, inputs: tuple[Tensor, ...], plan: BatchPlan) -> dict[str, Any]:
@@ -72,17 +69,15 @@ class StreamObjective(PixelObjective):
             """Return [clip, 4]: summed loss, right guesses, masked tokens, and cosine to the anchor."""
             mask = masks[rows]
             (logits, cls), truth = self.model(clips[rows], mask), masked_tokens(tokens[rows], mask)
-            loss = F.cross_entropy(logits.flatten(0, 1).float(), truth.flatten(), reduction="none").view_as(
-                truth
-            )
+            loss = F.cross_entropy(logits.flatten(0, 1).float(), truth.flatten(), reduction="none")
+            loss = loss.view_as(truth)
             correct = torch.zeros_like(loss) if self.model.training else logits.argmax(-1) == truth
             each = torch.stack([loss, correct, torch.ones_like(loss)], -1).sum(1)
-            cosines = (
+            totals = each.new_zeros(len(rows), 3).index_add(0, mask.nonzero()[:, 0], each)
+            near = (
                 F.cosine_similarity(cls.float(), anchors[rows]) if self.anchor else each.new_ones(len(rows))
             )
-            return torch.column_stack(
-                [each.new_zeros(len(rows), 3).index_add(0, mask.nonzero()[:, 0], each), cosines]
-            )
+            return torch.column_stack([totals, near])
 
         rows = torch.arange(len(clips), device=self.device)
         own = in_chunks(sums, rows, self.settings.checkpointing, self.frames)

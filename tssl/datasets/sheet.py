@@ -28,10 +28,20 @@ def _known_names(path: Path, header: list[str]) -> list[str]:
     """Return a dataset table's column names. One that is lacking may stand there under a usual other name."""
     names = [cell.strip().lower() for cell in header]
     plain = [re.sub(r"\W+", "_", name).strip("_") for name in names]
-    for name, others in _OTHER_NAMES.items():
-        found = [n for n, typed in enumerate(plain) if typed in others.split()] if name not in names else []
-        if name in ("start", "end") and {"split", "group"}.intersection(names):
-            continue  # in a table of clips, such times say where each was cut from its source
+    lacking = {name: others.split() for name, others in _OTHER_NAMES.items() if name not in names}
+    aliases = {
+        name: [n for n, typed in enumerate(plain) if typed in others] for name, others in lacking.items()
+    }
+    if {"video", "group"}.issubset(names):  # such a table is whole, so a `set` there means something else
+        aliases.pop("split", None)
+    # In a table of clips, which has splits or groups, such times say where each was cut from its source.
+    if (
+        aliases.get("split")
+        or {"split", "group"}.intersection(names)
+        or [] in (aliases.get("start"), aliases.get("end"))
+    ):
+        aliases |= {"start": [], "end": []}
+    for name, found in aliases.items():
         if len(found) > 1:
             first, second = (header[n].strip() for n in found[:2])
             raise TsslError(

@@ -87,14 +87,8 @@ def fill(
             else:
                 for name in filter(job.starts.__contains__, event.rows):
                     new = slice(max(0, job.starts[name].first - event.first), None)
-                    writer.add(
-                        video,
-                        event.rows[name][new],
-                        event.seconds[new],
-                        event.ends,
-                        name,
-                        losses.pop(video, "") if name == TOKENS and event.ends else "",
-                    )
+                    loss = losses.pop(video, "") if name == TOKENS and event.ends else ""
+                    writer.add(video, event.rows[name][new], event.seconds[new], event.ends, name, loss)
                 ends = event.ends and (encoded in event.rows or job.first_frame == math.inf)
                 made = len(event.seconds) if encoded in event.rows else int(ends)
                 result.crops += event.crops
