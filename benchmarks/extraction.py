@@ -68,7 +68,7 @@ def loop_rate(sources: list[Source], scratch: Path, **options: Any) -> float:
 
 def as_long_job(sources: list[Source], out: Path, **options: Any) -> Any:
     """Extract with the engine that `auto` gives a large collection, however few videos are timed."""
-    with mock.patch.multiple("tssl.engines.choice", MIN_CROPS_TO_CONVERT=0, MIN_CROPS_TO_CALIBRATE=0):
+    with mock.patch("tssl.engines.choice.MIN_CROPS_TO_CONVERT", 0):
         return tssl.extract(sources, out, **{"device": "cpu"} | options)
 
 

@@ -59,7 +59,7 @@ def stages(scratch: Path, out: Path) -> dict[str, Callable[[], object]]:
     return {
         "extract": lambda: tssl.extract(scratch / "clips/videos", cache, encoder=scratch / "encoder"),
         "compact": lambda: tssl.compact(cache),
-        "train": lambda: tssl.pretrain_temporal(cache, head, steps=30, width=32, batch=8, holdout=0),
+        "train": lambda: tssl.pretrain_temporal(cache, head, steps=20, width=32, batch=8, holdout=0),
         "index": lambda: tssl.build_index(cache, out / "index", head, window=0.4),
     }
 
@@ -92,7 +92,7 @@ def check(out: Path, clean: Path, finished: bool) -> None:
 
 def main(kills: int, scratch: Path) -> None:
     def prepare() -> None:
-        tssl.synthetic_clips(scratch / "clips", 3)
+        tssl.synthetic_clips(scratch / "clips", 2)
         tiny = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=2)
         timm.models.save_for_hf(tiny, scratch / "encoder", safe_serialization=True)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -13,6 +14,8 @@ from tssl.video.synthetic import write_motion_clips
 from tssl.video.writer import write_video
 
 DATA = os.environ.get("TSSL_TEST_DATA") and Path(os.environ["TSSL_TEST_DATA"]).resolve()
+
+gc.set_threshold(100_000)  # as the `tssl` program does
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

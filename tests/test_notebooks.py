@@ -16,6 +16,8 @@ def test_a_notebook_runs(path, encoder):
         "image/png" in output.get("data", ()) for cell in notebook.cells for output in cell.get("outputs", ())
     )
     (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    # With one core, an ablation starts no further processes.
+    settings.source += "\nimport gc, os; gc.disable(); os.process_cpu_count = lambda: 1"
     settings.source += (
         f"\nTOKENS = {{'encoder': {encoder!r}, 'precision': 'fp32'}}\nSTEPS, SEEDS, PER_CLASS = 5, 1, 3"
     )

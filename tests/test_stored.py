@@ -15,7 +15,6 @@ import tssl
 from tssl._core.artefact import FORMAT
 from tssl.encoders.image import load_encoder
 from tssl.encoders.video.loading import load_model
-from tssl.engines import openvino as openvino_engine
 from tssl.features import fitting
 from tssl.train.run import TrainingRun
 from tssl.video.synthetic import write_motion_clips
@@ -74,8 +73,8 @@ def generate_int8(work):
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_stored_int8_index_answers_a_file_alike(version, monkeypatch):
-    for feature in ("has_int8", "has_bf16"):  # the arithmetic of the machine that made the answers
-        monkeypatch.setattr(openvino_engine, feature, lambda *_: False)
+    for name in ("openvino.has_int8", "graphs._has_bf16"):  # as on the machine that made the answers
+        monkeypatch.setattr(f"tssl.engines.{name}", lambda: False)
     folder = STORED / str(version) / "int8"
     assert int8_answers(folder) == pytest.approx(json.loads((folder / "answers.json").read_text()), abs=0.02)
 

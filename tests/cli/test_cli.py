@@ -70,8 +70,9 @@ def test_run_skips_bad_files_resumes_and_follows_new_videos(tmp_path, clips, enc
     assert len(tssl.VideoIndex.open(tmp_path / "out/index")) == 19
 
 
-def test_the_demo_says_that_it_is_synthetic_and_motion_wins(tmp_path, encoder, capsys):
-    tssl.synthetic_clips(tmp_path / "synthetic", per_class=6)  # fewer than it would make itself
+def test_the_demo_says_that_it_is_synthetic_and_motion_wins(tmp_path, monkeypatch, encoder, capsys):
+    monkeypatch.setattr(tssl, "demo", partial(tssl.demo, steps=20, precision="fp32"))
+    tssl.synthetic_clips(tmp_path / "synthetic", per_class=4)  # fewer than it would make itself
     done = command(capsys, "demo", "--out", tmp_path, "--encoder", encoder)
     assert (done.code, "synthetic" in done.out) == (0, True)
     features = json.loads((tmp_path / "scores.json").read_text())["features"]

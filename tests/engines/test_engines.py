@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
-from helpers import MODELS, Notes, cosines, noise_video, save_encoder
+from helpers import MODELS, Notes, cosines, noise_video, save_encoder, shaken
 from PIL import Image
 
 import tssl
@@ -18,7 +18,7 @@ from tssl import TsslError
 from tssl._core import hardware
 from tssl.encoders.image import load_encoder
 from tssl.encoders.info import DEFAULT_ENCODER
-from tssl.engines import choice
+from tssl.engines import choice, graphs, quantisation
 from tssl.engines import openvino as openvino_engine
 from tssl.engines.base import TorchEngine
 
@@ -84,11 +84,10 @@ def test_fidelity_sees_lost_change_that_the_plain_cosine_misses():
     ("bf16", "int8", "crops", "expected"),
     [
         (True, True, 10**6, ["int8", "bf16"]),
-        (True, True, 1000, ["bf16"]),
+        (True, False, 1000, ["bf16"]),
         (True, True, 50, []),
         (False, True, 10**6, ["int8"]),
-        (False, True, 1000, ["int8"]),
-        (False, True, 400, []),
+        (False, True, 150, []),
         (False, False, 10**6, []),
     ],
 )
@@ -130,7 +129,7 @@ def test_auto_falls_back_to_fp32_when_nothing_is_faithful(encoder, monkeypatch):
 
 def test_int8_spares_the_pixels_and_the_cls_row_whatever_the_batch(encoder):
     graph, crops = openvino_engine.convert(load_encoder(encoder), 32), random_crops(7)
-    engine = openvino_engine.OpenVinoEngine(openvino_engine.quantise(graph, crops), "int8")
+    engine = openvino_engine.OpenVinoEngine(quantisation.quantise(graph, crops), "int8")
     layers = [op for op in engine.graph.get_ordered_ops() if op.get_type_name() in ("Convolution", "MatMul")]
     spared = [op for op in layers if op.input_value(1).get_node().get_type_name() == "Constant"]
     assert len(layers) == 9
@@ -138,9 +137,25 @@ def test_int8_spares_the_pixels_and_the_cls_row_whatever_the_batch(encoder):
     np.testing.assert_array_equal(engine.embed(crops), [engine.embed(crop[None])[0] for crop in crops])
 
 
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("dot_products", [False, True])
+def test_int8_follows_fp32_on_other_crops_than_it_was_calibrated_on(
+    tmp_path, monkeypatch, kind, dot_products
+):
+    monkeypatch.setattr(quantisation, "has_int8", lambda: dot_products)
+    model, crops = (
+        shaken(load_encoder(save_encoder(tmp_path, *MODELS[kind][:2], gain=1))),
+        random_crops(8, seed=1),
+    )
+    graph = quantisation.quantise(openvino_engine.convert(model, 32), random_crops(16))
+    assert len(graphs.operations(graph, "FakeQuantize")) >= 5
+    found = openvino_engine.OpenVinoEngine(graph, "int8").embed(crops)
+    assert min(choice.fidelity(found, TorchEngine(model, "fp32", CPU).embed(crops), [8])) > 0.95
+
+
 def test_int8_gives_queries_and_keys_ranges_of_their_own(encoder, monkeypatch):
-    monkeypatch.setattr(openvino_engine, "has_int8", lambda: True)
-    graph = openvino_engine.quantise(openvino_engine.convert(load_encoder(encoder), 32), random_crops(4))
+    monkeypatch.setattr(quantisation, "has_int8", lambda: True)
+    graph = quantisation.quantise(openvino_engine.convert(load_encoder(encoder), 32), random_crops(4))
     attention = next(
         op for op in graph.get_ordered_ops() if op.get_type_name() == "ScaledDotProductAttention"
     )
@@ -162,16 +177,17 @@ def test_int8_without_dot_products_runs_integer_kernels_that_equal_exact_arithme
             f["layerType"].astype(str) for f in facts if f["primitiveType"].astype(str).lower().endswith("i8")
         ]
 
-    monkeypatch.setattr(openvino_engine, "has_bf16", lambda device: False)
-    monkeypatch.setattr(openvino_engine, "has_int8", lambda: True)
-    foreign = openvino_engine.quantise(graph, crops)
-    monkeypatch.setattr(openvino_engine, "has_int8", lambda: False)
+    monkeypatch.setattr(graphs, "_has_bf16", lambda: False)
+    monkeypatch.setattr(quantisation, "has_int8", lambda: True)
+    foreign = quantisation.quantise(graph, crops)
+    for module in (openvino_engine, quantisation):
+        monkeypatch.setattr(module, "has_int8", lambda: False)
     assert not {"Convolution", "FullyConnected"} & {
         *integer_layers(openvino_engine.OpenVinoEngine(foreign, "int8"))
     }
-    own = openvino_engine.OpenVinoEngine(openvino_engine.quantise(graph, crops), "int8")
+    own = openvino_engine.OpenVinoEngine(quantisation.quantise(graph, crops), "int8")
     assert integer_layers(own).count("Convolution") >= 5
-    monkeypatch.setattr(openvino_engine, "_has_7_bit_weights", lambda graph: False)
+    monkeypatch.setattr(openvino_engine, "has_7_bit_weights", lambda graph: False)
     exact = openvino_engine.OpenVinoEngine(own.graph, "int8")
     assert cosines(own.embed(crops), exact.embed(crops)).min() > 0.9995
 
@@ -181,10 +197,10 @@ def test_converting_disturbs_no_thread_that_uses_or_converts_the_encoder(encoder
     reference = TorchEngine(model, "fp32", CPU)
     expected = reference.embed(crops)
     with ThreadPoolExecutor(2) as pool:
-        graphs = [pool.submit(openvino_engine.convert, model, 32) for _ in range(4)]
-        while not all(graph.done() for graph in graphs):
+        converted = [pool.submit(openvino_engine.convert, model, 32) for _ in range(4)]
+        while not all(graph.done() for graph in converted):
             np.testing.assert_allclose(reference.embed(crops), expected, atol=1e-4)
-    for graph in graphs:
+    for graph in converted:
         found = openvino_engine.OpenVinoEngine(graph.result(), "fp32").embed(crops)
         np.testing.assert_allclose(found, expected, atol=2e-4)
 
@@ -194,7 +210,6 @@ def test_auto_ends_on_openvino_int8_for_the_default_architecture(tmp_path, monke
     architecture = DEFAULT_ENCODER.partition(".")[0]
     encoder = save_encoder(tmp_path / "encoder", architecture, {"depth": 3}, size=224, gain=1)
     monkeypatch.setattr(choice, "MIN_CROPS_TO_CONVERT", 0)
-    monkeypatch.setattr(choice, "MIN_CROPS_TO_CALIBRATE", 0)
     video, notes = noise_video(tmp_path / "noise.mp4", frames=16), Notes()
     tssl.extract(video, tmp_path / "cache", encoder=encoder, views=1, device="cpu", progress=notes)
     assert "with OpenVINO int8 on CPU" in notes.text
@@ -241,7 +256,7 @@ sys.addaudithook(refuse)
 import tssl
 tssl.extract({str(clips / "videos/rise")!r}, "cache", encoder={encoder!r}, precision="int8")
 """
-    quiet = ("CI", "NNCF_CI", "OPENVINO_TELEMETRY_OPTOUT", "PYTEST_CURRENT_TEST")
+    quiet = ("CI", "OPENVINO_TELEMETRY_OPTOUT", "PYTEST_CURRENT_TEST")
     environment = {k: v for k, v in os.environ.items() if k not in quiet} | {"HOME": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True

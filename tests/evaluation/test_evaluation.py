@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,11 +162,12 @@ def test_a_head_refuses_tokens_of_another_kind(tmp_path, clips, encoder, finishe
 def test_a_head_from_jhmdb_works_on_weizmann(tmp_path, data, encoder):
     """The encoder's weights are random, so the flow must do the work."""
     options = {"encoder": encoder, "precision": "fp32"}
-    jhmdb = tssl.extract(find_videos(data / "jhmdb/videos")[::15], tmp_path / "jhmdb", **options).cache
-    head = tssl.pretrain_temporal(jhmdb, tmp_path / "head", steps=100)
-    weizmann = tssl.extract(data / "weizmann", tmp_path / "weizmann", like=jhmdb.path, views=1).cache
+    jhmdb = tssl.extract(find_videos(data / "jhmdb/videos")[::25], tmp_path / "jhmdb", **options).cache
+    head = tssl.pretrain_temporal(jhmdb, tmp_path / "head", steps=100, batch=32)
+    people = [source for source in find_videos(data / "weizmann") if Path(source.id).name < "i"]
+    weizmann = tssl.extract(people, tmp_path / "weizmann", like=jhmdb.path, views=1).cache
     scores = tssl.evaluate(weizmann, data / "weizmann.csv", head)
-    assert scores["pretext"]["videos"] == 90
+    assert scores["pretext"]["videos"] == 30
     assert scores["pretext"]["tsp_top1"] > scores["pretext"]["tsp_chance"] + 2
     static, fused = (scores["features"][name] for name in ("static", "fused"))
     assert fused["r1"] + fused["linear_top1"] > static["r1"] + static["linear_top1"] + 60

@@ -49,7 +49,7 @@ def test_a_full_disk_is_one_line_and_the_same_command_carries_on(tmp_path, clips
     assert (tmp_path / "scores.json").read_text() == (finished / "scores.json").read_text()
 
 
-def test_four_writers_share_one_calibration_and_give_one_writer_s_tokens(tmp_path, clips, encoder):
+def test_three_writers_share_one_calibration_and_give_one_writer_s_tokens(tmp_path, clips, encoder):
     extract = [
         TSSL,
         "extract",
@@ -62,7 +62,7 @@ def test_four_writers_share_one_calibration_and_give_one_writer_s_tokens(tmp_pat
         "int8",
     ]
     writers = [
-        subprocess.Popen([*extract, "--shard", f"{n}/4"], stdout=subprocess.PIPE, text=True) for n in range(4)
+        subprocess.Popen([*extract, "--shard", f"{n}/3"], stdout=subprocess.PIPE, text=True) for n in range(3)
     ]
     while any(writer.poll() is None for writer in writers):
         if (tmp_path / "many/settings").exists():

@@ -170,7 +170,7 @@ def test_a_faint_change_waits_at_most_two_seconds(tmp_path, encoder, monkeypatch
 
 
 def test_only_a_part_of_a_large_collection_gets_augmented_views(tmp_path, encoder, monkeypatch):
-    monkeypatch.setattr(agreement, "AUGMENTED_FRAMES", 24)
+    monkeypatch.setattr(agreement, "AUGMENTED_FRAMES", (1, 24))
     for seed in range(24):
         noise_video(tmp_path / f"videos/{seed}.mp4", 4, seed)
     result = tssl.extract(tmp_path / "videos", tmp_path / "some", encoder=encoder)

@@ -23,9 +23,7 @@ if TYPE_CHECKING:
 # a ranking by words bears the most.
 _FAITHFUL = {"tokens": (0.995, 0.97), "means": (0.99, 0.95), "words": (0.98, 0.94)}
 
-# Below these numbers of crops, converting and calibrating cost more than they save over fp32.
-MIN_CROPS_TO_CONVERT = 200
-MIN_CROPS_TO_CALIBRATE = 500
+MIN_CROPS_TO_CONVERT = 200  # for fewer, converting to OpenVINO costs more time than it saves
 
 
 @dataclass(frozen=True)
@@ -123,10 +121,8 @@ def _precisions(precision: str, device: torch.device, crops: int) -> list[str]:
         return [precision] * (precision != "fp32")
     if device.type != "cpu":
         return ["fp16"] * (device.type == "cuda")
-    bf16 = hardware.has_bf16(device) and crops >= MIN_CROPS_TO_CONVERT
-    # Over bf16, int8 saves only a quarter as much for each crop.
-    int8 = hardware.has_fast_int8() and crops >= MIN_CROPS_TO_CALIBRATE * (4 if bf16 else 1)
-    return ["int8"] * int8 + ["bf16"] * bf16
+    fast = ["int8"] * hardware.has_fast_int8() + ["bf16"] * hardware.has_bf16(device)
+    return fast if crops >= MIN_CROPS_TO_CONVERT else []
 
 
 def _engine_maker(
@@ -135,7 +131,8 @@ def _engine_maker(
     """Return a function that makes the engine of a precision. The encoder is converted only once."""
     if device.type != "cpu":
         return lambda precision: TorchEngine(encoder, precision, device)
-    from tssl.engines.openvino import OpenVinoEngine, convert, quantise
+    from tssl.engines.openvino import OpenVinoEngine, convert
+    from tssl.engines.quantisation import quantise
 
     graph = cache(lambda: convert(encoder, size))
     return lambda name: OpenVinoEngine(quantise(graph(), calibration()) if name == "int8" else graph(), name)

@@ -14,7 +14,10 @@ from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE
 # These settings may differ from those of `like`, because a head of one cache still serves the other.
 FREE_OF_LIKE = ("views", "seed", "augmentation", "perturbation", "augmented_share")
 DEFAULT_FPS = 2.0
-AUGMENTED_FRAMES = 1000  # unless `views` is given, about this many frames of a collection get augmented views
+AUGMENTED_FRAMES = (
+    100,
+    1000,
+)  # unless `views` is given, a quarter of the frames get augmented views, within these
 
 
 class Contradiction(TsslError):
@@ -86,4 +89,5 @@ def within_budget(settings: ExtractSettings, given: dict[str, Any], frames: int)
     """Give augmented views to only a part of a collection of this many frames, unless `views` was given."""
     if given.keys() & {"views", "augmented_share"} or not settings.moving:
         return settings
-    return replace(settings, augmented_share=min(1.0, float(f"{AUGMENTED_FRAMES / max(1, frames):.2g}")))
+    budget = min(max(frames / 4, AUGMENTED_FRAMES[0]), AUGMENTED_FRAMES[1])
+    return replace(settings, augmented_share=min(1.0, float(f"{budget / max(1, frames):.2g}")))

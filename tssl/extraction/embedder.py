@@ -31,7 +31,7 @@ from tssl.video.views import ViewPlan, is_augmented, plan_view
 if TYPE_CHECKING:
     from tssl.encoders.image import FrameEncoder, WithPatches
 
-CALIBRATION_CROPS, CALIBRATION_CLIPS = 24, 4
+CALIBRATION_CROPS, CALIBRATION_CLIPS = 16, 4
 HELD_OUT_CLIPS, HELD_OUT_FRAMES, HELD_OUT_STRIDE = 4, 8, 2
 
 
@@ -181,7 +181,8 @@ def stored_engine(
     if spec.imported:
         raise TsslError("these tokens were imported, so no encoder can embed a file alike; query by id")
     if spec.settings.precision == "int8":
-        from tssl.engines.openvino import OpenVinoEngine, from_bytes
+        from tssl.engines.graphs import from_bytes
+        from tssl.engines.openvino import OpenVinoEngine
 
         return OpenVinoEngine(from_bytes(*arrays.read_model(folder)), "int8")
     settings = replace(spec.settings, encoder=spec.encoder.name, image_size=spec.encoder.image_size)

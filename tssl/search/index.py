@@ -159,8 +159,9 @@ class VideoIndex:
         from tssl.extraction.query import QueryEmbedder
 
         spec = self._spec.as_read_by(self.videos.weights)
+        embedder = QueryEmbedder(spec, self._model, self._device, self._progress)  # before PyTorch's import
         self._head = self._head or load_head(self.head_folder, self._device)
-        return QueryEmbedder(spec, self._model, self._device, self._progress)
+        return embedder
 
     @property
     def has_text(self) -> bool:

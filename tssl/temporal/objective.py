@@ -14,8 +14,8 @@ from tssl.temporal.custom import Loss
 from tssl.temporal.model import TemporalModel
 from tssl.temporal.tasks.base import PretextTask
 
-PROTOCOL_CLIPS = 2048
-_CLIPS_AT_ONCE = 512
+PROTOCOL_CLIPS = 2048  # or two for each tick, if the videos are too short to hold so many different ones
+_FEWEST_CLIPS, _CLIPS_AT_ONCE = 128, 512
 
 
 def loss_terms(model: TemporalModel, batch: Batch, extra: Loss | None = None) -> dict[str, Tensor]:
@@ -53,13 +53,14 @@ def no_scores(model: TemporalModel) -> dict[str, float | None]:
 
 @torch.no_grad()
 def pretext_scores(
-    model: TemporalModel, cache: FeatureCache, video_ids: Sequence[str], clips: int = PROTOCOL_CLIPS
+    model: TemporalModel, cache: FeatureCache, video_ids: Sequence[str], most: int = PROTOCOL_CLIPS
 ) -> dict[str, float | None]:
     """Score each task on the same clips of an augmented view, whatever the model trained on."""
     rng, clock, scores = np.random.default_rng(0), clock_of(cache, model.settings), no_scores(model)
     indices, device = cache.positions(video_ids), next(model.parameters()).device
     for task in (task.for_scoring() for task in model.tasks):
         if len(pool := indices[task.accepts(clock.lengths[indices], clock.steady[indices])]):
+            clips = min(most, max(_FEWEST_CLIPS, 2 * int(clock.lengths[pool].sum())))
             videos = np.resize(rng.permutation(pool), clips)
             frames, targets = sample_clips(task, rng, clock.lengths[videos])
             where = videos, clock.frames(videos, frames), cache.augmented_views(rng, clips)

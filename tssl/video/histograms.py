@@ -34,9 +34,9 @@ def _votes(device: torch.device) -> Tensor:
 def _histograms(x: Tensor, y: Tensor) -> Tensor:
     """Map [..., 2n, 2n] stored values to the [..., n, n, 8] mean votes of each 2 x 2 cell."""
     codes = (x * 255 + y + 127 * 256).int()
-    cells = codes.unflatten(-1, (-1, 2)).unflatten(-3, (-1, 2)).transpose(-2, -3)
-    votes = F.embedding_bag(cells.reshape(-1, 4), _votes(x.device), mode="sum")
-    return votes.view(*cells.shape[:-2], DIRECTIONS) / 4
+    pairs = F.embedding_bag(codes.reshape(-1, 2), _votes(x.device), mode="sum")  # of neighbours in a row
+    upper, lower = pairs.view(*codes.shape[:-2], -1, 2, codes.shape[-1] // 2, DIRECTIONS).unbind(-3)
+    return (upper + lower).div_(4)
 
 
 def flow_histograms(stored: Tensor) -> Tensor:

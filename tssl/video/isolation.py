@@ -91,15 +91,16 @@ def isolated[T](function: Callable[..., Iterator[T]], path: Path, *more: Any, **
         raise value
 
 
-def _imported(_: Path, module: str) -> Iterator[None]:
-    import_module(module)
+def _imported(_: Path, *modules: str) -> Iterator[None]:
+    for module in modules:
+        import_module(module)
     yield
 
 
-def keep_ready(module: str) -> None:
-    """Leave an idle child that has imported this module, so that the next call need not wait for one."""
+def keep_ready(*modules: str) -> None:
+    """Leave an idle child that has imported these modules, so that the next call need not wait for one."""
     if not _idle:
-        list(isolated(_imported, Path(), module))
+        list(isolated(_imported, Path(), *modules))
 
 
 def _only[T](path: Path, function: Callable[..., T], *more: Any) -> Iterator[T]:
