@@ -77,6 +77,9 @@ def million(arguments: Namespace, scratch: Path) -> None:
     faiss.write_index(subindex.store.index, str(scratch / "index"))
     memory = (scratch / "index").stat().st_size / flat.codes.size()
     report("flat", f"{1000 * usual:.0f} ms")
+    matrix = faiss.rev_swig_ptr(flat.get_xb(), count * flat.d).reshape(count, flat.d)
+    product = seconds(lambda: np.argpartition(matrix @ queries[0], -10), 5)
+    report("NumPy's product, which uses every core", f"{1000 * product:.0f} ms: {product / ours:.0f}x")
     report(
         f"tssl, {subindex.probes[0]} of {subindex.store.lists} lists",
         f"{1000 * ours:.1f} ms: {usual / ours:.0f}x; recall@10 {recall:.3f}; {memory:.0%} of the memory",

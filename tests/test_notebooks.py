@@ -2,26 +2,34 @@ import re
 from pathlib import Path
 
 import nbformat
-import pytest
 from nbclient import NotebookClient
 
 
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb")), ids=lambda p: p.stem
-)
-def test_a_notebook_runs(path, encoder):
-    notebook = nbformat.read(path, 4)
-    assert not re.search(r"(from|import) tssl\.|\._[a-z]", "".join(cell.source for cell in notebook.cells))
-    assert any(
-        "image/png" in output.get("data", ()) for cell in notebook.cells for output in cell.get("outputs", ())
-    )
-    (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
-    # With one core, an ablation starts no further processes.
-    settings.source += "\nimport gc, os; gc.disable(); os.process_cpu_count = lambda: 1"
-    settings.source += (
-        f"\nTOKENS = {{'encoder': {encoder!r}, 'precision': 'fp32'}}\nSTEPS, SEEDS, PER_CLASS = 5, 1, 3"
-    )
-    NotebookClient(notebook, timeout=300).execute()
-    assert any(
-        "image/png" in output.get("data", ()) for cell in notebook.cells for output in cell.get("outputs", ())
-    )
+def has_a_plot(notebook):
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
+    return any("image/png" in output.get("data", ()) for output in outputs)
+
+
+def test_the_notebooks_run(encoder):
+    """They share a kernel, whose start is slow, but no variable. On one core, `ablate` starts no other."""
+    notebooks = [
+        nbformat.read(path, 4) for path in sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
+    ]
+    start = "import gc, os; gc.set_threshold(100_000); os.process_cpu_count = lambda: 1"
+    cells = [nbformat.v4.new_code_cell(start)]
+    for notebook in notebooks:
+        assert not re.search(
+            r"(from|import) tssl\.|\._[a-z]", "".join(cell.source for cell in notebook.cells)
+        )
+        assert has_a_plot(notebook)
+        for cell in notebook.cells:
+            cell.get("outputs", []).clear()
+        (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+        settings.source += (
+            f"\nTOKENS = {{'encoder': {encoder!r}, 'precision': 'fp32'}}\nSTEPS, SEEDS, PER_CLASS = 5, 1, 3"
+        )
+        cells += nbformat.v4.new_code_cell("%reset -f"), *notebook.cells
+    joined = nbformat.v4.new_notebook()
+    joined.cells = cells
+    NotebookClient(joined, timeout=300).execute()
+    assert list(map(has_a_plot, notebooks)) == [True] * 4

@@ -127,13 +127,19 @@ def test_auto_falls_back_to_fp32_when_nothing_is_faithful(encoder, monkeypatch):
     assert (engine.precision, len(trials)) == ("fp32", 1)
 
 
-def test_int8_spares_the_pixels_and_the_cls_row_whatever_the_batch(encoder):
+def test_int8_spares_the_pixels_the_last_layer_and_the_cls_row_whatever_the_batch(encoder):
     graph, crops = openvino_engine.convert(load_encoder(encoder), 32), random_crops(7)
     engine = openvino_engine.OpenVinoEngine(quantisation.quantise(graph, crops), "int8")
     layers = [op for op in engine.graph.get_ordered_ops() if op.get_type_name() in ("Convolution", "MatMul")]
     spared = [op for op in layers if op.input_value(1).get_node().get_type_name() == "Constant"]
     assert len(layers) == 9
-    assert [list(op.shape) for op in spared] == [[4, 48, 4, 4], [4, 1, 48], [4, 1, 192], [4, 1, 48]]
+    assert [list(op.shape) for op in spared] == [
+        [4, 48, 4, 4],
+        [4, 17, 144],
+        [4, 1, 48],
+        [4, 1, 192],
+        [4, 1, 48],
+    ]
     np.testing.assert_array_equal(engine.embed(crops), [engine.embed(crop[None])[0] for crop in crops])
 
 
@@ -148,7 +154,7 @@ def test_int8_follows_fp32_on_other_crops_than_it_was_calibrated_on(
         random_crops(8, seed=1),
     )
     graph = quantisation.quantise(openvino_engine.convert(model, 32), random_crops(16))
-    assert len(graphs.operations(graph, "FakeQuantize")) >= 5
+    assert len(graphs.operations(graph, "FakeQuantize")) >= 4
     found = openvino_engine.OpenVinoEngine(graph, "int8").embed(crops)
     assert min(choice.fidelity(found, TorchEngine(model, "fp32", CPU).embed(crops), [8])) > 0.95
 
@@ -186,7 +192,7 @@ def test_int8_without_dot_products_runs_integer_kernels_that_equal_exact_arithme
         *integer_layers(openvino_engine.OpenVinoEngine(foreign, "int8"))
     }
     own = openvino_engine.OpenVinoEngine(quantisation.quantise(graph, crops), "int8")
-    assert integer_layers(own).count("Convolution") >= 5
+    assert integer_layers(own).count("Convolution") >= 4
     monkeypatch.setattr(openvino_engine, "has_7_bit_weights", lambda graph: False)
     exact = openvino_engine.OpenVinoEngine(own.graph, "int8")
     assert cosines(own.embed(crops), exact.embed(crops)).min() > 0.9995

@@ -27,6 +27,7 @@ from tssl.encoders.aligned import with_text_tower
 from tssl.encoders.image import load_encoder
 from tssl.engines import openvino as openvino_engine
 from tssl.engines.base import TorchEngine
+from tssl.engines.quantisation import quantise
 from tssl.evaluation.scores import score_names
 from tssl.features.words import refined, smoothed
 from tssl.labelling.validation import labelled_rows
@@ -91,7 +92,7 @@ def test_the_image_tower_runs_on_openvino(tmp_path, family):
     np.testing.assert_allclose(
         openvino_engine.OpenVinoEngine(graph, "fp32").embed(crops), expected, atol=1e-3
     )
-    quantised = openvino_engine.OpenVinoEngine(openvino_engine.quantise(graph, crops), "int8")
+    quantised = openvino_engine.OpenVinoEngine(quantise(graph, crops), "int8")
     assert cosines(quantised.embed(crops), expected).min() > 0.99
 
 

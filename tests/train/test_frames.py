@@ -1,5 +1,6 @@
 import json
 import math
+import runpy
 import shutil
 import subprocess
 import sys
@@ -218,9 +219,10 @@ def test_run_chains_both_stages_and_keeps_its_encoder(tmp_path, clips, encoder):
     assert tssl.run(videos, tmp_path / "out", **options).extraction.extracted == ["new.mp4"]
 
 
-def test_two_ranks_have_the_losses_of_one(tmp_path, clips, encoder, finished):
+def test_two_ranks_have_the_losses_of_one(tmp_path, clips, encoder, finished, monkeypatch):
     script = tmp_path / "train.py"
     script.write_text(f"""
+import gc; gc.set_threshold(100_000)
 import sys, tssl
 out, videos = sys.argv[1], {str(clips / "videos")!r}
 common = dict(steps=3, batch=5, accumulate=2, mixed_precision=False, keep="last", device="cpu")
@@ -238,7 +240,8 @@ tssl.pretrain_masked(videos, out + "/masked", frames=2, vocabulary=2, image_batc
         "--rdzv-backend=c10d",
         "--local-addr=127.0.0.1",
     ]
-    subprocess.run([sys.executable, script, tmp_path / "one"], check=True)
+    monkeypatch.setattr(sys, "argv", [script, str(tmp_path / "one")])
+    runpy.run_path(script)
     subprocess.run(
         [sys.executable, *torchrun, "--rdzv-endpoint=127.0.0.1:0", script, tmp_path / "two"], check=True
     )

@@ -13,14 +13,14 @@ from tssl._core.hardware import has_int8
 from tssl.engines.graphs import from_bytes, operations, to_bytes
 from tssl.engines.openvino import OpenVinoEngine, attempt
 
-_SMOOTHING = 0.6  # SmoothQuant's alpha: the share of a channel's range that moves into the weights
+_SMOOTHING = 0.7  # SmoothQuant's alpha: the share of a channel's range that moves into the weights
 _TINY = 1e-6
 
 
 def _weighted_layers(graph: ov.Model) -> list[ov.Node]:
-    """Return the layers to quantise: not the one that reads the pixels, nor those with one row for each crop.
+    """Return the layers to quantise: not the first or the last, nor those with one row for each crop.
 
-    Those are 2% of a ViT's work, and would give three quarters of its int8 error.
+    Those are 5% of a ViT's work, and would give most of its int8 error.
     """
 
     def is_wanted(layer: ov.Node) -> bool:
@@ -31,7 +31,7 @@ def _weighted_layers(graph: ov.Model) -> list[ov.Node]:
             return True
         return len(weights.shape) == 2 and layer.get_transpose_b() and list(layer.shape)[1:-1] != [1]
 
-    return list(filter(is_wanted, operations(graph, "Convolution", "MatMul")[1:]))
+    return list(filter(is_wanted, operations(graph, "Convolution", "MatMul")[1:]))[:-1]
 
 
 def _statistics(graph: ov.Model, values: list[ov.Output], crops: Tensor) -> list[np.ndarray]:
@@ -66,6 +66,7 @@ def _round_input(port: ov.Input, low: float, high: float) -> None:
 def _quantise_linear(layer: ov.Node, low: np.ndarray, high: np.ndarray, mean: np.ndarray) -> None:
     """Give each input channel its own centre and step, and move both into the weights and the bias."""
     weights, middle, reach = layer.input_value(1).get_node().data, (low + high) / 2, (high - low) / 2 + _TINY
+    reach = np.maximum(reach, np.median(reach))  # a channel that was quiet may not be so on other frames
     steps = reach**_SMOOTHING / (np.abs(weights).max(0) + _TINY) ** (1 - _SMOOTHING)
     steps *= (reach / steps).max() / 127
     # FakeQuantize could take these ranges itself, but OpenVINO then fuses it wrongly with a norm before it.

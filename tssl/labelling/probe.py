@@ -72,8 +72,11 @@ class LinearProbe:
             for_bias += errors.sum(0)
         return loss, for_weights, for_bias
 
-    def fit(self, C: float) -> LinearProbe:
-        """Fit with the inverse regularisation `C`, which means the same as in scikit-learn."""
+    def fit(self, C: float, rough: bool = False) -> LinearProbe:
+        """Fit with the inverse regularisation `C`, which means the same as in scikit-learn.
+
+        A `rough` fit stops sooner, and is good enough to compare settings.
+        """
         count = len(self.truth)
         # In these coordinates the loss curves about equally in every direction.
         scale = (0.5 * self.curvature * self.variance[:, None] + 1 / (C * count)).rsqrt()
@@ -86,7 +89,7 @@ class LinearProbe:
             scaled.grad = torch.cat([for_weights + weights / C, for_bias[None]]) * scale / count
             return float(loss + weights.square().sum() / (2 * C)) / count
 
-        tolerance = 3e-4 if self.large else 1e-6
+        tolerance = 3e-4 if self.large or rough else 1e-6
         torch.optim.LBFGS(
             [scaled], max_iter=300, tolerance_change=tolerance, history_size=10, line_search_fn="strong_wolfe"
         ).step(objective)
@@ -122,7 +125,7 @@ def choose_regularisation(
         if truth[~held].any():
             probe = LinearProbe(features[~held], truth[~held], multi_label, device)
             for index, C in enumerate(C_VALUES):
-                scores = probe.fit(C).log_probabilities(features[held])
+                scores = probe.fit(C, rough=True).log_probabilities(features[held])
                 if multi_label:
                     right[index] += mean_average_precision(scores, truth[held])
                 else:

@@ -54,6 +54,10 @@ class PropagationSettings(Settings):
     refine: bool = False  # masks: a soft first mask, and edges that follow the frame's
     precision: Literal["auto", "fp32"] = "auto"
 
+    @property
+    def search_radius(self) -> int:
+        return self.radius or max(12, round(self.size / 40))
+
 
 class PropagationOptions(TypedDict, total=False):
     size: int
@@ -105,11 +109,11 @@ class Tracker:
         self, video: Path, shape: tuple[int, int], first: Callable[[int, int], Tensor]
     ) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Yield each frame and its soft labels. `first(rows, columns)` makes those of the first frame."""
-        radius, propagator = self.settings.radius or max(12, round(self.settings.size / 40)), None
+        propagator = None
         for pixels, tokens in self._tokens(video, shape):
             if propagator is None:
                 labels = first(*tokens.shape[:2]).to(self.device)
-                propagator = Propagator(tokens.to(self.device), labels, radius)
+                propagator = Propagator(tokens.to(self.device), labels, self.settings.search_radius)
             else:
                 labels = propagator.step(tokens.to(self.device))
             yield pixels, labels

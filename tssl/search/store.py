@@ -50,6 +50,8 @@ class VectorStore:
         self._on_gpu: Any = None
         self._pairs = 0
         self._gpu_lock = threading.Lock()  # a GPU index serves one thread at a time
+        if self.lists:
+            index.parallel_mode = 2  # the cores share the lists, so that a single query uses them all
 
     @classmethod
     def over(cls, vectors: np.ndarray, device: str = "cpu") -> VectorStore:
@@ -124,8 +126,8 @@ class VectorStore:
     def tuned_nprobes(self, queries: np.ndarray, own: np.ndarray, recall: float) -> list[int]:
         """Return how many lists to search for each set of [set, query, dim]. `own` are the queries' rows.
 
-        A true neighbour is found once its list is among those searched. The aim lies halfway from `recall`
-        to 1, which leaves room for quantisation and for other queries.
+        A true neighbour is found once its list is among those searched. That may cost a quarter of the
+        neighbours that `recall` allows to be lost. The rest is left for quantisation and for other queries.
         """
         flat = queries.reshape(-1, self.index.d)
         best = faiss.ResultHeap(len(flat), _TUNING_K + 1, keep_max=True)
@@ -139,4 +141,4 @@ class VectorStore:
         order = self.index.quantizer.search(flat, self.lists)[1].argsort(axis=1)
         needed = np.take_along_axis(order, homes, axis=1).reshape(len(queries), len(own), -1) + 1
         others = rows.reshape(needed.shape) != own[:, None]
-        return [math.ceil(np.quantile(n[o], (1 + recall) / 2)) for n, o in zip(needed, others, strict=True)]
+        return [math.ceil(np.quantile(n[o], (3 + recall) / 4)) for n, o in zip(needed, others, strict=True)]
