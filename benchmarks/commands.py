@@ -109,8 +109,9 @@ def in_the_page(values: dict[str, Path | str]) -> None:
         ask(server, "videos")
         report("serve, until it answers", f"{time.perf_counter() - started:.1f}")
         report("the page: search by id", f"{server([f'video={quote(str(values["id"]))}'])[0] / 1000:.2f}")
-        times = (f"{seconds(partial(upload, server, Path(values['file']))):.1f}" for _ in range(2))
-        report("the page: search by file, twice", ", ".join(times))
+        files = (source.path for source in find_videos(values["videos"])[:2])
+        times = (f"{seconds(partial(upload, server, file)):.1f}" for file in files)
+        report("the page: search by a file, then by another", ", ".join(times))
         for name in ("duplicates", "fit", "discover"):
             report(f"the page: {name}", f"{seconds(partial(job, server, name)):.1f}")
 

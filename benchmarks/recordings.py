@@ -2,20 +2,23 @@
 
 python benchmarks/recordings.py DATA [--baseline TSSL] [--keep FOLDER]
 
-DATA holds jigsaws/videos, room, formats, jhmdb/videos and jhmdb/split1.csv. The usual loop is that of
-extraction.py: DINO ViT-S/16 in fp32 on every frame.
+DATA holds jigsaws/videos, room, formats, weizmann, weizmann.csv, jhmdb/videos and jhmdb/split1.csv. The usual
+loop is that of extraction.py: DINO ViT-S/16 in fp32 on every frame.
 """
 
 import subprocess
 import sys
+import time
 from argparse import Namespace
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 import torch
 from extraction import LONG_JOB, as_long_job, engine_rate, loop_rate, spread, usual_loop
-from harness import cost, parser, repeat_video, report, run_parts, seconds
+from harness import TSSL, cost, parser, repeat_video, report, run_parts, seconds
+from search import served
 
 import tssl
 from tssl._core.progress import SILENT
@@ -131,10 +134,32 @@ def whole_run(arguments: Namespace, scratch: Path) -> None:
             report(f"{name}, the baseline", f"{other:.0f}: {other / ours:.1f}x{ending}")
 
 
+def first_page(arguments: Namespace, scratch: Path) -> None:
+    """seconds from the videos of Weizmann to the page's first search, and for a search by file"""
+    videos, started = arguments.data / "weizmann", time.perf_counter()
+    cost("run", videos, "--out", scratch)
+    with served(scratch) as server:
+        server(["video=run/ido_run.avi"])
+    report("`run`, `serve` and a search", f"{time.perf_counter() - started:.0f}")
+    report(
+        "fused R@1 and linear",
+        "{r1:.1f}, {linear_top1:.1f}".format_map(
+            tssl.evaluate(scratch, videos.with_suffix(".csv"))["features"]["fused"]
+        ),
+    )
+    query = [TSSL, "retrieve", videos / "run/ido_run.avi", "--index", scratch]
+    commands = [
+        partial(subprocess.run, each, check=True, capture_output=True)
+        for each in (query, [sys.executable, "-c", "import torch"])
+    ]
+    ours, importing = np.median([list(map(seconds, commands)) for _ in range(3)], axis=0)
+    report("`retrieve` by file", f"{ours:.1f}: {ours / importing:.1f}x `import torch`")
+
+
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("data", type=Path)
     options.add_argument("--baseline", type=Path, help="the `tssl` command of another version")
     options.add_argument("--data-set", choices=("jhmdb", "jigsaws"), help="limit `whole_run` to one")
     options.add_argument("--keep", type=Path, help="a new folder that keeps the caches and runs")
-    run_parts(options.parse_args(), jigsaws, engine, decoding, idle, memory, whole_run)
+    run_parts(options.parse_args(), jigsaws, engine, decoding, idle, memory, whole_run, first_page)

@@ -147,7 +147,7 @@ def run(
     head = train_head(cache, out / "head", rows, NO_CODE, everything | {"follow_data": True})
     index = build_index(cache, out / "index", head, **how)
     if dataset is None:
-        write_report(out / REPORT, cache, head)
+        write_report(out / REPORT, cache, head, index)
     else:
         write_json(out / SCORES, scores := evaluate(cache, dataset, head, report=out / REPORT, **how))
     return Run(extraction, head, index, scores, encoder)

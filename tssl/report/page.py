@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from html import escape
 from typing import Any
 
@@ -17,6 +18,7 @@ from tssl.labelling.validation import TimelineOutcome
 from tssl.metrics.names import heading, leak_sentences, names_sentence, pretext_text, score_keys
 from tssl.report import figures, summary
 from tssl.report.html import check_target, figure, image, strips, table, write_page
+from tssl.search.index import VideoIndex
 from tssl.search.store import VectorStore
 from tssl.temporal.head import Head
 from tssl.train.loop import METRICS
@@ -104,20 +106,36 @@ def _neighbours(
     return table(["query", *(f"{name} neighbours" for name in vectors)], lines, "near")
 
 
-def write_report(
-    path: PathLike, cache: FeatureCache, head: Head | None, scored: Evaluation | None = None
-) -> None:
-    """Write the report. Without scores, it shows a sample of the collection."""
-    check_target(path)
-    if scored and scored.components:
-        rows, components = scored.protocol.rows, scored.components
-        gallery, queries = map(np.flatnonzero, scored.protocol.folds[0])
+def _sample(
+    cache: FeatureCache, head: Head | None, source: Evaluation | VideoIndex
+) -> tuple[list[Row], dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    """Return the rows to show, their static and fused features, and which are gallery and queries."""
+    if isinstance(source, Evaluation) and source.components:
+        rows, components = source.protocol.rows, source.components
+        gallery, queries = map(np.flatnonzero, source.protocol.folds[0])
     else:
-        rows = [Row(video) for video in sorted(cache.video_ids, key=fingerprint)[:_UNLABELLED]]
-        components = cache_components(cache, [row.video for row in rows], head)
-        gallery = queries = np.arange(len(rows))
-    mixes, rng = feature_mixes(head, cache), np.random.default_rng(0)
-    vectors = {name: fuse(components, mixes[name], gallery) for name in ("static", "fused")}
+        videos = sorted(cache.video_ids, key=fingerprint)[:_UNLABELLED]
+        rows, gallery, queries = list(map(Row, videos)), *[np.arange(len(videos))] * 2
+        if isinstance(source, VideoIndex):  # it holds the features already
+            fused = partial(source.videos.fused, source.stored_vectors(videos))
+            return rows, {"static": fused(motion=0), "fused": fused()}, gallery, queries
+        components = cache_components(cache, videos, head)
+    mixes = feature_mixes(head, cache)
+    return (
+        rows,
+        {name: fuse(components, mixes[name], gallery) for name in ("static", "fused")},
+        gallery,
+        queries,
+    )
+
+
+def write_report(
+    path: PathLike, cache: FeatureCache, head: Head | None, source: Evaluation | VideoIndex
+) -> None:
+    """Write the report of an evaluation, or without one a report that shows a sample of an index."""
+    check_target(path)
+    scored, rng = source if isinstance(source, Evaluation) else None, np.random.default_rng(0)
+    rows, vectors, gallery, queries = _sample(cache, head, source)
     about = "{videos:,} videos, {frames:,} frames; {encoder} in {precision}".format(**cache.info())
     opening = "".join(f"<p>{escape(text)}</p>" for text in summary.sentences(head, scored))
     parts = [f'<div class="summary">{opening}</div>', f"<p><small>{escape(about)}.</small></p>"]
