@@ -59,7 +59,7 @@ def _rounded_weights(weights: np.ndarray) -> tuple[ov.Node, np.ndarray]:
 def _round_input(port: ov.Input, low: float, high: float) -> None:
     """Round a layer's input to 256 levels, one of which is zero."""
     step = (max(high, 0) - min(low, 0) + _TINY) / 255
-    ends = np.float32(step * (np.rint(min(low, 0) / step) + np.array([0, 255, 0, 255])))
+    ends = (step * (np.rint(min(low, 0) / step) + np.array([0, 255, 0, 255]))).astype(np.float32)
     port.replace_source_output(ops.fake_quantize(port.get_source_output(), *ends, 256).output(0))
 
 
@@ -72,7 +72,8 @@ def _quantise_linear(layer: ov.Node, low: np.ndarray, high: np.ndarray, mean: np
     # FakeQuantize could take these ranges itself, but OpenVINO then fuses it wrongly with a norm before it.
     scaled = ops.add(ops.multiply(layer.input_value(0), 1 / steps), -middle / steps)
     integers, rounded = _rounded_weights(weights * steps)
-    product = ops.matmul(ops.fake_quantize(scaled, *np.float32([-128, 127] * 2), 256), integers, False, True)
+    ends = np.array([-128, 127, -128, 127], np.float32)
+    product = ops.matmul(ops.fake_quantize(scaled, *ends, 256), integers, False, True)
     # This bias makes the mean output right, in spite of the rounding of the weights.
     replace_node(layer, ops.add(product, weights @ mean - rounded @ ((mean - middle) / steps)))
 
