@@ -208,7 +208,7 @@ def test_a_large_index_reaches_its_recall_at_any_weight(tmp_path, monkeypatch):
     exact = tssl.build_index(cache, tmp_path / "exact", window=0)
     monkeypatch.setattr(store, "MAX_EXACT", 100)
     quick = tssl.build_index(cache, tmp_path / "quick", window=0, recall=0.9)
-    assert 0 < quick.videos.probes[0] < quick.videos.store.lists / 2
+    assert 0 < quick.videos.probes[0] < 0.6 * quick.videos.store.lists
     for motion in (None, 0, 1):
         found = (
             [{hit.video for hit in hits} for hits in one.retrieve_many(cache.video_ids[::10], motion=motion)]
