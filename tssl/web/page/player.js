@@ -28,6 +28,7 @@ async function convert(video, item, start, signal, fail) {
   video.currentTime = start;
   await once(source, "sourceopen");
   URL.revokeObjectURL(video.src);
+  if (source.readyState !== "open") return; // the viewer has left meanwhile
   const duration = Math.max(item.duration, 0.1);
   source.duration = duration;
   const buffer = source.addSourceBuffer(type);
