@@ -29,11 +29,11 @@ from tssl._core import artefact
 from tssl.encoders.video import loading  # noqa: F401
 from tssl.engines import choice
 from tssl.extraction import pipeline  # noqa: F401
-from tssl.search import build, store
+from tssl.search import builder, store
 from tssl.train import temporal  # noqa: F401
 
 artefact.SAVE_SECONDS = 0.02
-store.TRAINING_ROWS, build._VIDEOS_AT_ONCE, choice.MIN_CROPS_TO_CONVERT = 8, 2, 10**9
+store.TRAINING_ROWS, builder._VIDEOS_AT_ONCE, choice.MIN_CROPS_TO_CONVERT = 8, 2, 10**9
 torch.optim.AdamW([torch.zeros(1)])  # its first use imports for a second
 
 

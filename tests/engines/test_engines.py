@@ -159,6 +159,15 @@ def test_int8_follows_fp32_on_other_crops_than_it_was_calibrated_on(
     assert min(choice.fidelity(found, TorchEngine(model, "fp32", CPU).embed(crops), [8])) > 0.95
 
 
+def test_another_cpu_s_int8_model_compiles_alike_every_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(quantisation, "has_int8", lambda: True)
+    monkeypatch.setattr(openvino_engine, "has_int8", lambda: False)
+    model, crops = load_encoder(save_encoder(tmp_path, "test_resnet", {})), random_crops(4)
+    graph = quantisation.quantise(openvino_engine.convert(shaken(model), 32), crops)
+    first, *others = (openvino_engine.OpenVinoEngine(graph, "int8").embed(crops) for _ in range(12))
+    np.testing.assert_array_equal(others, [first] * 11)
+
+
 def test_int8_gives_queries_and_keys_ranges_of_their_own(encoder, monkeypatch):
     monkeypatch.setattr(quantisation, "has_int8", lambda: True)
     graph = quantisation.quantise(openvino_engine.convert(load_encoder(encoder), 32), random_crops(4))

@@ -196,8 +196,12 @@ def drop(page, path):
         page.context.new_cdp_session(page),
         {"items": [], "files": [str(path)], "dragOperationsMask": 1},
     )
-    for kind in ("dragEnter", "dragOver", "drop"):
-        browser.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 200, "data": data})
+    event = {"x": 300, "y": 200, "data": data}
+    expect(page.locator(".card, .error").first).to_be_visible()  # Chromium ignores input until it has painted
+    browser.send("Input.dispatchDragEvent", event | {"type": "dragEnter"})
+    browser.send("Input.dispatchDragEvent", event | {"type": "dragOver"})
+    expect(page.locator("body.dropping")).to_be_attached()
+    browser.send("Input.dispatchDragEvent", event | {"type": "drop"})
 
 
 def test_dropped_files(page, site, tmp_path):

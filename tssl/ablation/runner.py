@@ -140,13 +140,12 @@ def _carry_out_all(runs: list[_Experiment], jobs: int | None, device: str, progr
         if not run.result.exists():
             work[run.head or run.result][run.result] = run
     total = len({run.head or run.result for run in runs})
-    # A small head is too little work for two threads, so each core trains its own.
-    jobs = jobs or (worker_count(TRAINER_BYTES) if pick_device(device).type == "cpu" else 1)
-    # Starting a process takes longer than a run that trains nothing.
-    training = {key for key, group in work.items() for run in group.values() if run.trains}
-    parallel = Parallel(
-        n_jobs=max(1, min(jobs, len(training))), return_as="generator_unordered", batch_size=1
-    )
+    if jobs is None:
+        # A small head is too little work for two threads, so each core trains its own. Starting a process
+        # takes longer than a run that trains nothing.
+        training = sum(any(run.trains for run in group.values()) for group in work.values())
+        jobs = min(training, worker_count(TRAINER_BYTES) if pick_device(device).type == "cpu" else 1)
+    parallel = Parallel(n_jobs=max(1, jobs), return_as="generator_unordered", batch_size=1)
     with Phase(progress, "Ablating", "runs", total, total - len(work)) as phase:
         for _ in parallel(delayed(_carry_out)(list(group.values()), device) for group in work.values()):
             phase.advance()

@@ -54,6 +54,7 @@ def from_bytes(xml: bytes, weights: bytes) -> ov.Model:
 
 
 def _has_bf16() -> bool:
+    """Ask OpenVINO, since `hardware.has_bf16` would wait for PyTorch."""
     return "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
@@ -67,8 +68,9 @@ def compiled(graph: ov.Model, precision: str, emulated: bool = False) -> ov.Comp
         "INFERENCE_NUM_THREADS": workers,
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,
-        **({"LP_TRANSFORMS_MODE": False} if emulated else {}),
     }
+    if emulated:  # with its generated kernels on, OpenVINO now and then compiles such a graph wrongly
+        config |= {"LP_TRANSFORMS_MODE": False, "SNIPPETS_MODE": "DISABLE"}
     if precision == "int8" and not emulated and has_7_bit_weights(graph):
         graph = _with_convolutions(graph)
     return ov.Core().compile_model(graph, "CPU", config)

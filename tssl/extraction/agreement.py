@@ -14,10 +14,8 @@ from tssl.encoders.info import DEFAULT_ENCODER, DEFAULT_IMAGE_SIZE
 # These settings may differ from those of `like`, because a head of one cache still serves the other.
 FREE_OF_LIKE = ("views", "seed", "augmentation", "perturbation", "augmented_share")
 DEFAULT_FPS = 2.0
-AUGMENTED_FRAMES = (
-    100,
-    1000,
-)  # unless `views` is given, a quarter of the frames get augmented views, within these
+# Unless `views` is given, a quarter of the frames get augmented views, within these bounds.
+AUGMENTED_FRAMES = 100, 1000
 
 
 class Contradiction(TsslError):

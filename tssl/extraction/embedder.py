@@ -14,7 +14,6 @@ from torch import Tensor
 
 from tssl._core.errors import TsslError, VideoError
 from tssl._core.progress import Progress
-from tssl.cache import arrays
 from tssl.cache.spec import CacheSpec, ExtractSettings
 from tssl.cache.streams import MOVING, TOKENS
 from tssl.encoders.files import trained_on
@@ -23,6 +22,7 @@ from tssl.engines.choice import Trial, choose_engine, float_engine
 from tssl.extraction.frames import KeptFrame, first_frames, shrunk
 from tssl.extraction.jobs import Job
 from tssl.extraction.moving import pooled_patches
+from tssl.extraction.quantised import int8_engine
 from tssl.video import render
 from tssl.video.isolation import isolated
 from tssl.video.sources import Source
@@ -181,10 +181,7 @@ def stored_engine(
     if spec.imported:
         raise TsslError("these tokens were imported, so no encoder can embed a file alike; query by id")
     if spec.settings.precision == "int8":
-        from tssl.engines.graphs import from_bytes
-        from tssl.engines.openvino import OpenVinoEngine
-
-        return OpenVinoEngine(from_bytes(*arrays.read_model(folder)), "int8")
+        return int8_engine(folder)
     settings = replace(spec.settings, encoder=spec.encoder.name, image_size=spec.encoder.image_size)
     encoder = _load(settings, progress, spec.encoder.dim)
     if encoder.info.weights != spec.encoder.weights:

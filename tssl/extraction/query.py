@@ -1,7 +1,6 @@
 """A query's video is embedded as the cache's videos were, but nothing is stored."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,28 +10,14 @@ import numpy as np
 
 from tssl._core.errors import VideoError
 from tssl._core.progress import Phase, Progress
-from tssl.cache import arrays
 from tssl.cache.spec import CacheSpec
 from tssl.cache.streams import TEXT, TOKENS, Track, Tracks
 from tssl.extraction.jobs import Job, Start, estimate
-from tssl.video.isolation import keep_ready
+from tssl.extraction.quantised import int8_engine
 from tssl.video.sources import Source
 
 if TYPE_CHECKING:
     from tssl.engines.base import Engine
-
-
-def _int8_engine(folder: Path) -> Engine:
-    """Compile the model and start a decoder while PyTorch is imported, which takes as long as both."""
-    from tssl.engines import graphs
-
-    graph = graphs.from_bytes(*arrays.read_model(folder))
-    with ThreadPoolExecutor() as pool:
-        ready = pool.submit(graphs.compiled, graph, "int8")
-        pool.submit(keep_ready, "tssl.extraction.frames", "tssl.video.flow")
-        from tssl.engines.openvino import OpenVinoEngine
-
-        return OpenVinoEngine(graph, "int8", ready.result())
 
 
 class QueryEmbedder:
@@ -44,7 +29,7 @@ class QueryEmbedder:
         self._engines: dict[str, Engine] = {}  # by the stream that each gives
         self._crops: Counter[str] = Counter()
         if self.spec.has_int8_model:
-            self._engines[TOKENS] = _int8_engine(folder)
+            self._engines[TOKENS] = int8_engine(folder)
 
     def _encoded(self, encoded: str, path: Path, span: tuple[float, float]) -> dict[str, Track]:
         """Return the streams of one pass: that of the tokens, or that of text."""
@@ -53,7 +38,7 @@ class QueryEmbedder:
         from tssl.extraction.embedder import stored_engine
         from tssl.extraction.pipeline import Chunk, Findings, stream_rows
 
-        own = encoded == TOKENS
+        own, device = encoded == TOKENS, pick_device(self.device)
         spec, folder = (self.spec, self.folder) if own else (self.spec.for_text, self.folder / TEXT)
         names = spec.settings.stream_names if own else [TEXT]
         job = Job(Source(path.name, path), dict.fromkeys(names, Start()), span=span)
@@ -62,7 +47,7 @@ class QueryEmbedder:
         repaid = before < MIN_CROPS_TO_CONVERT <= crops and not spec.has_int8_model
         if encoded not in self._engines or repaid:
             self._engines[encoded] = stored_engine(
-                spec, folder, crops, pick_device(self.device), self.progress, repeatable=False
+                spec, folder, crops, device, self.progress, repeatable=False
             )
         chunks: dict[str, list[Chunk]] = {name: [] for name in names}
         events = stream_rows(self.spec, self._engines[encoded], [job], encoded)
