@@ -155,17 +155,18 @@ def test_int8_follows_fp32_on_other_crops_than_it_was_calibrated_on(
     )
     graph = quantisation.quantise(openvino_engine.convert(model, 32), random_crops(16))
     assert len(graphs.operations(graph, "FakeQuantize")) >= 4
-    found = openvino_engine.OpenVinoEngine(graph, "int8").embed(crops)
-    assert min(choice.fidelity(found, TorchEngine(model, "fp32", CPU).embed(crops), [8])) > 0.95
+    engine, expected = (
+        openvino_engine.OpenVinoEngine(graph, "int8"),
+        TorchEngine(model, "fp32", CPU).embed(crops),
+    )
+    assert min(choice.fidelity(engine.embed(crops), expected, [8])) > 0.95
 
+    def kind_of(op):
+        return op.get_rt_info()["layerType"].astype(str)
 
-def test_another_cpu_s_int8_model_compiles_alike_every_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantisation, "has_int8", lambda: True)
-    monkeypatch.setattr(openvino_engine, "has_int8", lambda: False)
-    model, crops = load_encoder(save_encoder(tmp_path, "test_resnet", {})), random_crops(4)
-    graph = quantisation.quantise(openvino_engine.convert(shaken(model), 32), crops)
-    first, *others = (openvino_engine.OpenVinoEngine(graph, "int8").embed(crops) for _ in range(12))
-    np.testing.assert_array_equal(others, [first] * 11)
+    # OpenVINO's workers would race to convert weights, which sometimes gives wrong ones.
+    converted = (op for op in engine._compiled.get_runtime_model().get_ops() if kind_of(op) == "Convert")
+    assert "Const" not in {kind_of(op.input_value(0).get_node()) for op in converted}
 
 
 def test_int8_gives_queries_and_keys_ranges_of_their_own(encoder, monkeypatch):

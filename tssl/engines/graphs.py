@@ -5,6 +5,7 @@ from pathlib import Path
 
 import openvino as ov
 import openvino.opset16 as ops
+from openvino.passes import ConstantFolding, Manager
 from openvino.utils import replace_node
 
 from tssl._core.limits import core_count
@@ -43,6 +44,17 @@ def _with_convolutions(graph: ov.Model) -> ov.Model:
     return graph
 
 
+def _with_float_weights(graph: ov.Model) -> ov.Model:
+    """Return a copy of an int8 graph in which the weights are multiplied out.
+
+    If that is left to the compiler, its workers race to do it, and now and then one gets wrong weights.
+    """
+    passes, graph = Manager(), graph.clone()
+    passes.register_pass(ConstantFolding())
+    passes.run_passes(graph)
+    return graph
+
+
 def to_bytes(graph: ov.Model) -> tuple[bytes, ...]:
     with tempfile.TemporaryDirectory() as folder:
         ov.save_model(graph, Path(folder, "model.xml"), compress_to_fp16=False)
@@ -69,8 +81,8 @@ def compiled(graph: ov.Model, precision: str, emulated: bool = False) -> ov.Comp
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,
     }
-    if emulated:  # with its generated kernels on, OpenVINO now and then compiles such a graph wrongly
-        config |= {"LP_TRANSFORMS_MODE": False, "SNIPPETS_MODE": "DISABLE"}
-    if precision == "int8" and not emulated and has_7_bit_weights(graph):
+    if emulated:
+        graph, config["LP_TRANSFORMS_MODE"] = _with_float_weights(graph), False
+    elif precision == "int8" and has_7_bit_weights(graph):
         graph = _with_convolutions(graph)
     return ov.Core().compile_model(graph, "CPU", config)
