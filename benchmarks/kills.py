@@ -31,6 +31,7 @@ from tssl.engines import choice
 from tssl.extraction import pipeline  # noqa: F401
 from tssl.search import builder, store
 from tssl.train import temporal  # noqa: F401
+from tssl.video.synthetic import write_motion_clips
 
 artefact.SAVE_SECONDS = 0.02
 store.TRAINING_ROWS, builder._VIDEOS_AT_ONCE, choice.MIN_CROPS_TO_CONVERT = 8, 2, 10**9
@@ -92,7 +93,7 @@ def check(out: Path, clean: Path, finished: bool) -> None:
 
 def main(kills: int, scratch: Path) -> None:
     def prepare() -> None:
-        tssl.synthetic_clips(scratch / "clips", 2)
+        write_motion_clips(scratch / "clips", per_class=2, frames=20)
         tiny = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=2)
         timm.models.save_for_hf(tiny, scratch / "encoder", safe_serialization=True)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from decoders import remembering
 from helpers import NASTY, save_encoder, save_swin
 from hypothesis import settings
 
@@ -24,6 +25,15 @@ settings.load_profile("quick")
 def pytest_configure(config):
     """Deprecation warnings are errors in child processes too: decoders, commands and notebooks."""
     os.environ["PYTHONWARNINGS"] = ",".join(config.getini("filterwarnings"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shortcuts():
+    """Leave out two kinds of work that change no result. Commands in processes of their own still do both."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tssl.extraction.frames.kept_frames", remembering)
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,10 @@ def test_a_walkthrough(page, clips, encoder, capsys):
     variables = {}
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "python":
-            exec(block.replace("steps=100", "steps=3").replace("seeds=2", "seeds=1, jobs=1"), variables)
+            exec(
+                block.replace("steps=100", "steps=3, batch=16").replace("seeds=2", "seeds=1, jobs=1"),
+                variables,
+            )
             continue
         for _, name, *words in map(shlex.split, block.splitlines()):
             if name == "serve":

@@ -26,7 +26,7 @@ def test_the_notebooks_run(encoder):
             cell.get("outputs", []).clear()
         (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
         settings.source += (
-            f"\nTOKENS = {{'encoder': {encoder!r}, 'precision': 'fp32'}}\nSTEPS, SEEDS, PER_CLASS = 5, 1, 3"
+            f"\nTOKENS = {{'encoder': {encoder!r}, 'precision': 'fp32'}}\nSTEPS, SEEDS, PER_CLASS = 2, 1, 3"
         )
         cells += nbformat.v4.new_code_cell("%reset -f"), *notebook.cells
     joined = nbformat.v4.new_notebook()

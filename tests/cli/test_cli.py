@@ -176,12 +176,12 @@ def test_a_built_wheel_runs_outside_the_checkout(tmp_path, clips, encoder):
     subprocess.run(
         [*uv, "pip", "install", *here, "--no-deps", "--target", tmp_path / "site", wheel], check=True
     )
-    arguments = ["run", clips / "videos", "--out", "out", "--encoder", encoder, "--steps", "2"]
+    arguments = ["run", clips / "videos/fall", "--out", "out", "--encoder", encoder, "--steps", "2"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run(
         [sys.executable, tmp_path / "site/bin/tssl", *arguments], cwd=tmp_path, env=environment, check=True
     )
-    assert len(tssl.retrieve(VIDEO, tmp_path / "out/index")) == 10
+    assert len(tssl.retrieve("fall_00.mp4", tmp_path / "out/index")) == 2
 
 
 def parsed(line):

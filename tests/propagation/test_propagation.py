@@ -20,7 +20,7 @@ from tssl.encoders.image import load_encoder
 from tssl.encoders.patches import PatchEncoder
 from tssl.metrics import propagation as metrics
 from tssl.propagation import pose
-from tssl.propagation.masks import PALETTE, input_shape, read_mask
+from tssl.propagation.masks import PALETTE, _protocol_readout, _refined_readout, input_shape, read_mask
 from tssl.propagation.nearest import Propagator
 from tssl.video.writer import write_video
 
@@ -143,6 +143,17 @@ def test_two_objects_are_followed_and_stored_for_the_toolkit(tmp_path, davis, en
     written = (tmp_path / "two.mp4").stat().st_mtime_ns
     assert f"J&F {scores['jf']:.1f}" in command(capsys, *arguments).out
     assert (tmp_path / "two.mp4").stat().st_mtime_ns == written
+
+
+def test_refining_shrinks_no_small_object():
+    labels, pixels = torch.zeros(12, 12, 3), np.zeros((192, 192, 3), np.uint8)
+    labels[2, 2, 1] = labels[6:10, 6:10, 2] = 1
+    labels[..., 0] = 1 - labels.sum(2)
+    plain, refined = (
+        read(labels, (192, 192), pixels).long().flatten().bincount()
+        for read in (_protocol_readout, _refined_readout)
+    )
+    np.testing.assert_allclose(refined, plain, rtol=0.05)
 
 
 @pytest.mark.parametrize("kind", MODELS)

@@ -1,8 +1,8 @@
 import os
-import time
 
 import numpy as np
 import pytest
+from decoders import treacherous
 from helpers import SMALL_HEAD, encode, noise_video, token_cache
 from PIL import Image
 
@@ -55,13 +55,6 @@ def test_a_download_cut_short_gives_true_frames_or_none_and_is_redone_when_whole
     assert len(tokens) == 60
     if name not in first.skipped:
         np.testing.assert_allclose(first.cache.tokens(name)[:10], tokens[:10], atol=0.01)
-
-
-def treacherous(path, *arguments, **options):
-    for number, frame in enumerate(frames.kept_frames(path, *arguments, **options)):
-        if number == 3 and path.stem in ("crash", "hang"):
-            os.abort() if path.stem == "crash" else time.sleep(60)
-        yield frame
 
 
 def test_a_file_that_crashes_or_hangs_the_decoder_costs_that_file(tmp_path, encoder, monkeypatch):

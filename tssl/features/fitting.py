@@ -14,6 +14,7 @@ from tssl.features.fusion import MIN_VIDEOS_TO_STANDARDISE, motion_scale, statis
 from tssl.features.kmeans import kmeans
 from tssl.features.readout import span_components
 from tssl.features.spans import WHOLE_VIDEO, Components, joined, row_ranges, span_means, unit
+from tssl.features.threads import in_threads
 from tssl.temporal.head import Head
 from tssl.temporal.tubes import readout_clips
 
@@ -59,10 +60,10 @@ def principal_axes(
 
 def _codebooks(head: Head, windows: list[Tracks], rng: np.random.Generator) -> dict[str, np.ndarray]:
     flows = (window[FLOW].rows[:] for window in windows[:_CODEBOOK_WINDOWS])
-    described = [motion.describe(head, flow, readout_clips(len(flow)))[0] for flow in flows]
+    described = list(in_threads(motion.describe, ((head, flow, readout_clips(len(flow))) for flow in flows)))
     fitted = {}
     for name in motion.TUBE_COMPONENTS:
-        tubes = torch.cat([found[name] for found in described]).cpu()
+        tubes = torch.cat([found[name] for found, _ in described]).cpu()
         fitted[f"{name} tube mean"] = tubes.mean(0).numpy()
         axes, variance = principal_axes((tubes - tubes.mean(0)).numpy(), _WORD_WIDTH, rng)
         fitted[f"{name} whitening"] = axes / np.sqrt(variance + 1e-4 * variance[0] + 1e-9)
@@ -99,7 +100,7 @@ def _fit_motion(
         pools = np.sum([span_means(window[MOVING], WHOLE_VIDEO)[0] for window in windows], axis=(0, 1))
         fitted["mean patch"] = pools[:-1] / max(pools[-1], 1e-12) * enough
     steps = tracked(windows, "Fitting the read-out", "windows", progress)
-    wide = joined([motion.wide_components(head, window, WHOLE_VIDEO) for window in steps])
+    wide = joined(list(in_threads(motion.wide_components, ((head, window, WHOLE_VIDEO) for window in steps))))
     for name, rows in wide.items():
         fitted[f"{name} mean"] = rows.mean(0) * enough
         fitted[f"{name} axes"] = principal_axes(rows - fitted[f"{name} mean"], _WIDTHS[name], rng)[0]

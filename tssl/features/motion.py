@@ -59,7 +59,8 @@ def _whitened_tubes(head: Head, flow: np.ndarray, clips: np.ndarray) -> tuple[di
             {name: whitened(head.fitted, name, rows).half() for name, rows in descriptions.items()},
             weights,
         )
-        if sum(len(kept[1]) for kept in head.remembered.values()) > _REMEMBERED_BLOCKS * _CLIPS_AT_ONCE:
+        held = list(head.remembered.values())  # other threads add to it
+        if sum(len(kept[1]) for kept in held) > _REMEMBERED_BLOCKS * _CLIPS_AT_ONCE:
             head.remembered.clear()
         head.remembered[key] = found
     return found

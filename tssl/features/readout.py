@@ -1,8 +1,8 @@
 """The read-out turns a video's streams into the components of its feature. Only a head needs PyTorch."""
 
-from collections.abc import Iterable, Iterator
-from itertools import batched
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from itertools import batched, starmap
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -125,20 +125,29 @@ def span_components(videos: Iterable[tuple[Tracks, np.ndarray]], head: Head | No
         waiting.clear()
         streams.clear()
 
-    if head is not None:
-        from tssl.features import motion
-    for tracks, all_spans in videos:
-        whole, seconds = np.isinf(all_spans[0, 1]), tracks[TOKENS].seconds
-        for spans in np.split(all_spans, range(_SPANS_AT_ONCE, len(all_spans), _SPANS_AT_ONCE)):
-            first = (ranges := row_ranges(seconds, spans)).min()
-            tokens = tracks[TOKENS].rows[first : ranges.max()][:, 0]
-            waiting += [(tokens[a - first : b - first], seconds[a:b]) for a, b in ranges.tolist()]
-            if head is None:
-                streams.append(_unfitted_components(tracks, spans))
-            elif head.settings.motion:
-                streams.append(motion.wide_components(head, tracks, spans))
-            if len(waiting) >= _SPANS_AT_ONCE or sum(len(times) for _, times in waiting) > 2**15:
-                flush()
+    def read(tracks: Tracks, spans: np.ndarray) -> tuple[Tracks, np.ndarray, list[Components]]:
+        if head is None:
+            return tracks, spans, [_unfitted_components(tracks, spans)]
+        return tracks, spans, [motion.wide_components(head, tracks, spans)] if head.settings.motion else []
+
+    mapper: Callable[..., Iterator[Any]] = starmap
+    if head is not None and head.settings.motion:
+        from tssl.features import motion, threads
+
+        mapper = threads.in_threads
+    stretches = (
+        (tracks, spans)
+        for tracks, every in videos
+        for spans in np.split(every, range(_SPANS_AT_ONCE, len(every), _SPANS_AT_ONCE))
+    )
+    for tracks, spans, found in mapper(read, stretches):
+        whole, seconds = np.isinf(spans[0, 1]), tracks[TOKENS].seconds
+        first = (ranges := row_ranges(seconds, spans)).min()
+        tokens = tracks[TOKENS].rows[first : ranges.max()][:, 0]
+        waiting += [(tokens[a - first : b - first], seconds[a:b]) for a, b in ranges.tolist()]
+        streams += found
+        if len(waiting) >= _SPANS_AT_ONCE or sum(len(times) for _, times in waiting) > 2**15:
+            flush()
     if waiting:
         flush()
     return joined(parts)

@@ -4,27 +4,24 @@ Unlike a video's feature, a step keeps where things move, and tells left from ri
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from tssl._core.hardware import torch_threads
-from tssl._core.limits import core_count
 from tssl._core.progress import Phase, Progress
 from tssl.cache.reader import FeatureCache
 from tssl.cache.streams import FLOW, MOVING, TEXT, TOKENS, Track, Tracks
 from tssl.features.motion import directions
 from tssl.features.readout import span_components
 from tssl.features.spans import Components, joined, row_ranges, unit
+from tssl.features.threads import in_threads
 from tssl.temporal.head import Head
 from tssl.temporal.samplers import CLIP_FRAMES
 from tssl.temporal.tubes import moving_tubes
@@ -111,12 +108,6 @@ def _wide_steps(
     return found
 
 
-def _in_threads[T](function: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-    """Give each core its own stretch of steps, which is too small a job for PyTorch to divide."""
-    with torch_threads(1), threadpool_limits(1, "blas"), ThreadPoolExecutor(cores := core_count()) as pool:
-        yield from pool.map(lambda given: function(*given), arguments, buffersize=2 * cores)
-
-
 def _axes(centred: np.ndarray, weight: float) -> np.ndarray:
     """Return [dim, WIDTH] principal axes, a little whitened, along which the variances add up to `weight`."""
     rows = torch.from_numpy(centred)
@@ -153,7 +144,7 @@ class StepReader:
             pools = np.sum([resampled(tracks[MOVING], times).sum((0, 1)) for tracks, times in sample], 0)
             fitted["mean patch"] = pools[:-1] / max(pools[-1], 1e-12)
         wide = joined(
-            list(_in_threads(_wide_steps, ((*each, fitted.get("mean patch"), head) for each in sample)))
+            list(in_threads(_wide_steps, ((*each, fitted.get("mean patch"), head) for each in sample)))
         )
         for name, rows in wide.items():
             fitted[f"{name} mean"] = rows.mean(0)
@@ -183,5 +174,5 @@ class StepReader:
                     phase.advance(min(_STEPS_AT_ONCE, len(times) - first))
 
         with Phase(progress, "Reading steps", "steps", math.ceil(durations.sum() / STEP_SECONDS)) as phase:
-            for video, parts in groupby(_in_threads(self._reduced, stretches()), itemgetter(0)):
+            for video, parts in groupby(in_threads(self._reduced, stretches()), itemgetter(0)):
                 yield video, np.concatenate([rows for _, rows in parts])

@@ -72,7 +72,7 @@ def _protocol_readout(labels: Tensor, shape: tuple[int, int], pixels: np.ndarray
     return F.interpolate(planes.max(1, keepdim=True)[1].float(), pixels.shape[:2], mode="nearest-exact")[0, 0]
 
 
-def _refined_readout(labels: Tensor, shape: tuple[int, int], pixels: np.ndarray) -> Tensor:
+def _guided(labels: Tensor, pixels: np.ndarray) -> Tensor:
     """Apply He's guided filter, which fits each label as a linear function of colour around each patch."""
     planes = _stretched(labels.permute(2, 0, 1)[None])
     frame = torch.from_numpy(pixels.copy()).to(labels).permute(2, 0, 1)[None] / 255
@@ -92,7 +92,16 @@ def _refined_readout(labels: Tensor, shape: tuple[int, int], pixels: np.ndarray)
     intercepts = local_mean(planes)[0, :, None] - (slopes * local_mean(colours)).sum(1, True)
     fits = local_mean(torch.cat([slopes, intercepts], 1))
     fitted = (F.interpolate(fit[None], frame.shape[2:], mode="bilinear")[0] for fit in fits)
-    return torch.stack([(fit[:3] * frame[0]).sum(0) + fit[3] for fit in fitted]).max(0)[1]
+    return torch.stack([(fit[:3] * frame[0]).sum(0) + fit[3] for fit in fitted])
+
+
+def _refined_readout(labels: Tensor, shape: tuple[int, int], pixels: np.ndarray) -> Tensor:
+    """Move the edges to the frame's, but keep each object's area. The filter alone shrinks small objects."""
+    planes, plain = _guided(labels, pixels), _protocol_readout(labels, shape, pixels)
+    planes[0] = 0  # the background is where no object passes its threshold
+    for index, plane in enumerate(planes[1:], 1):
+        plane -= plane.flatten().kthvalue(max(1, int((plain != index).sum())))[0]
+    return planes.max(0)[1]
 
 
 def _overlay(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
