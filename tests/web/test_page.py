@@ -196,12 +196,9 @@ def drop(page, path):
         page.context.new_cdp_session(page),
         {"items": [], "files": [str(path)], "dragOperationsMask": 1},
     )
-    event = {"x": 300, "y": 200, "data": data}
-    expect(page.locator(".card, .error").first).to_be_visible()  # Chromium ignores input until it has painted
-    browser.send("Input.dispatchDragEvent", event | {"type": "dragEnter"})
-    browser.send("Input.dispatchDragEvent", event | {"type": "dragOver"})
-    expect(page.locator("body.dropping")).to_be_attached()
-    browser.send("Input.dispatchDragEvent", event | {"type": "drop"})
+    expect(page.locator(".card, .error").first).to_be_visible()
+    for kind, y in (("dragEnter", 20), ("dragOver", 200), ("drop", 200)):  # it falls as it enters an element
+        browser.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": y, "data": data})
 
 
 def test_dropped_files(page, site, tmp_path):

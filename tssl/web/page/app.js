@@ -61,7 +61,8 @@ byId("file").onchange = () => {
   if (file) search.searchByFile(file);
   byId("file").value = "";
 };
-document.ondragover = (event) => {
+// A file that is let go just as it enters an element gets no dragover there.
+document.ondragenter = document.ondragover = (event) => {
   if (!event.dataTransfer?.types.includes("Files")) return;
   event.preventDefault();
   document.body.classList.add("dropping");
