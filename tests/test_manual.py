@@ -10,7 +10,7 @@ import pytest
 from aligned import save_aligned
 from helpers import command, served
 
-import tssl
+from tssl.video.synthetic import write_recordings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
@@ -18,10 +18,11 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/walkthroughs/*.md")), ids=lambda page: page.stem)
 def test_a_walkthrough(page, clips, encoder, capsys):
-    shutil.copytree(clips / "videos", "my_videos")
+    shutil.copytree(clips / "videos", "my_videos", ignore=shutil.ignore_patterns("grow", "shrink"))
     shutil.copy("my_videos/fall/fall_00.mp4", "clip.mp4")
     if page.stem == "timelines":
-        tssl.synthetic_recordings("made", 2).joinpath("videos").rename("recordings")
+        write_recordings(Path("made"), 2, events=6)
+        Path("made/videos").rename("recordings")
         shutil.copy("made/marks.csv", "marks.csv")
     small = {
         "extract": ["--encoder", encoder],

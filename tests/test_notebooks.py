@@ -4,6 +4,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+from tssl.video.synthetic import write_motion_clips, write_recordings
+
 
 def has_a_plot(notebook):
     outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
@@ -15,6 +17,9 @@ def test_the_notebooks_run(encoder):
     notebooks = [
         nbformat.read(path, 4) for path in sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
     ]
+    # These videos are shorter than the ones that the notebooks would generate.
+    write_motion_clips(Path("tssl-notebooks/synthetic"), 3, frames=32, size=48)
+    write_recordings(Path("tssl-notebooks/recordings"), 2, events=6)
     start = "import gc, os; gc.set_threshold(100_000); os.process_cpu_count = lambda: 1"
     cells = [nbformat.v4.new_code_cell(start)]
     for notebook in notebooks:
