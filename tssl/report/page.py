@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from functools import partial
 from html import escape
 from typing import Any
 
@@ -14,6 +13,7 @@ from tssl.datasets.table import Row
 from tssl.evaluation.scores import Evaluation
 from tssl.features.fusion import feature_mixes, fuse
 from tssl.features.readout import cache_components
+from tssl.features.spans import Components
 from tssl.labelling.validation import TimelineOutcome
 from tssl.metrics.names import heading, leak_sentences, names_sentence, pretext_text, score_keys
 from tssl.report import figures, summary
@@ -106,27 +106,28 @@ def _neighbours(
     return table(["query", *(f"{name} neighbours" for name in vectors)], lines, "near")
 
 
+def _features(
+    components: Components, cache: FeatureCache, head: Head | None, gallery: np.ndarray
+) -> dict[str, np.ndarray]:
+    mixes = feature_mixes(head, cache)
+    return {name: fuse(components, mixes[name], gallery) for name in ("static", "fused")}
+
+
 def _sample(
     cache: FeatureCache, head: Head | None, source: Evaluation | VideoIndex
 ) -> tuple[list[Row], dict[str, np.ndarray], np.ndarray, np.ndarray]:
     """Return the rows to show, their static and fused features, and which are gallery and queries."""
     if isinstance(source, Evaluation) and source.components:
-        rows, components = source.protocol.rows, source.components
         gallery, queries = map(np.flatnonzero, source.protocol.folds[0])
+        return source.protocol.rows, _features(source.components, cache, head, gallery), gallery, queries
+    videos = sorted(cache.video_ids, key=fingerprint)[:_UNLABELLED]
+    every = np.arange(len(videos))
+    if isinstance(source, VideoIndex):  # it holds the features already
+        stored = source.stored_vectors(videos)
+        vectors = {"static": source.videos.fused(stored, motion=0), "fused": source.videos.fused(stored)}
     else:
-        videos = sorted(cache.video_ids, key=fingerprint)[:_UNLABELLED]
-        rows, gallery, queries = list(map(Row, videos)), *[np.arange(len(videos))] * 2
-        if isinstance(source, VideoIndex):  # it holds the features already
-            fused = partial(source.videos.fused, source.stored_vectors(videos))
-            return rows, {"static": fused(motion=0), "fused": fused()}, gallery, queries
-        components = cache_components(cache, videos, head)
-    mixes = feature_mixes(head, cache)
-    return (
-        rows,
-        {name: fuse(components, mixes[name], gallery) for name in ("static", "fused")},
-        gallery,
-        queries,
-    )
+        vectors = _features(cache_components(cache, videos, head), cache, head, every)
+    return list(map(Row, videos)), vectors, every, every
 
 
 def write_report(
