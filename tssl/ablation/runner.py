@@ -140,7 +140,7 @@ def _carry_out_all(runs: list[_Experiment], jobs: int | None, device: str, progr
         if not run.result.exists():
             work[run.head or run.result][run.result] = run
     total = len({run.head or run.result for run in runs})
-    if jobs is None:
+    if not jobs:
         # A small head is too little work for two threads, so each core trains its own. Starting a process
         # takes longer than a run that trains nothing.
         training = sum(any(run.trains for run in group.values()) for group in work.values())
