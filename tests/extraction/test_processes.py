@@ -67,7 +67,7 @@ def test_three_writers_share_one_calibration_and_give_one_writer_s_tokens(tmp_pa
     assert everything(many) == everything(tmp_path / "one")
 
 
-def test_two_nodes_of_which_one_is_killed_and_its_share_is_redone(tmp_path, clips, encoder, finished):
+def test_two_nodes_of_which_one_is_killed_and_restarted(tmp_path, clips, encoder, finished):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -110,7 +110,7 @@ def test_two_nodes_of_which_one_is_killed_and_its_share_is_redone(tmp_path, clip
         for one in nodes:
             one.kill()
             one.communicate()
-    tssl.extract(clips / "videos", tmp_path)
+    assert [one.wait(120) for one in (node(0), node(1))] == [0, 0]
     assert everything(tmp_path) == everything(finished / "cache")
 
 
