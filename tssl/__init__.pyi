@@ -13,7 +13,6 @@ from .extraction.cut import cut as cut
 from .extraction.extract import extract as extract
 from .extraction.importing import import_features as import_features
 from .features.embed import embed as embed
-from .features.export import export as export
 from .features.words import embed_text as embed_text
 from .labelling.fit import fit as fit
 from .labelling.model import Model as Model
@@ -24,6 +23,7 @@ from .propagation.pose import propagate_pose as propagate_pose
 from .report.classify import classify as classify
 from .report.discover import discover as discover
 from .report.evaluate import evaluate as evaluate
+from .report.export import export as export
 from .search.build import build_index as build_index
 from .search.duplicates import find_duplicates as find_duplicates
 from .search.index import VideoIndex as VideoIndex

@@ -21,6 +21,7 @@ from tssl.labelling.names import Names
 from tssl.labelling.validation import HeldOut, Recordings, TimelineOutcome, labelled_rows
 from tssl.metrics.classification import interval, mean_average_precision, precision_at, top_hits
 from tssl.metrics.names import leak_sentences
+from tssl.search.reuse import video_components
 from tssl.temporal.head import Head
 from tssl.temporal.objective import pretext_scores
 
@@ -103,7 +104,7 @@ def score_features(
                 outcomes[name] = TimelineOutcome.of(recordings.of_feature(name), protocol, 0, progress)
     else:
         components, (classes, _, multi_label) = (
-            cache_components(cache, protocol.video_ids, head, progress),
+            video_components(cache, protocol.video_ids, head, progress),
             protocol.labels,
         )
         for name in tracked(list(mixes), "Scoring", "features", progress):

@@ -18,11 +18,12 @@ from tssl.datasets.labels import label_matrix
 from tssl.datasets.protocol import Protocol, cross_validation
 from tssl.datasets.table import Row, by_video, has_intervals
 from tssl.features.fusion import feature_mixes
-from tssl.features.readout import cache_components, load_head
+from tssl.features.readout import load_head
 from tssl.labelling.model import Model, write_model
 from tssl.labelling.probe import VideoProbe
 from tssl.labelling.validation import Recordings, TimelineOutcome, fold_rows, labelled_rows
 from tssl.metrics.classification import fitted_temperature, mean_average_precision
+from tssl.search.reuse import video_components
 from tssl.temporal.head import Head
 
 _ENOUGH_EXAMPLES, _ENOUGH_PERCENT = 5, 60
@@ -85,7 +86,7 @@ def _probe(
 ) -> Learned:
     labels, truth, multi_label = protocol.labels
     components, mix = (
-        cache_components(cache, protocol.video_ids, head, progress),
+        video_components(cache, protocol.video_ids, head, progress),
         feature_mixes(head, cache)["fused"],
     )
     probe = VideoProbe.train(components, mix, protocol, np.ones(len(truth), bool), device)

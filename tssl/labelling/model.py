@@ -29,11 +29,12 @@ from tssl.cache.writer import copy_settings
 from tssl.datasets.predictions import Predictions
 from tssl.extraction.extract import extract
 from tssl.features.fusion import Fusion
-from tssl.features.readout import cache_components, load_head
+from tssl.features.readout import load_head
 from tssl.features.spans import Components
 from tssl.features.steps import StepReader
 from tssl.labelling.probe import VideoProbe
 from tssl.labelling.timeline import TimelineModel, interval_rows
+from tssl.search.reuse import video_components
 from tssl.temporal.head import Head, read_weights
 
 _WEIGHTS = "model.safetensors"
@@ -124,7 +125,7 @@ class Model:
         cache.spec.check_serves(self.manifest, self.path, "model", cache.path)
         if self.manifest["timeline"]:
             return self._timelines(cache, progress)
-        return self.of_components(videos, cache_components(cache, videos, self.head, progress))
+        return self.of_components(videos, video_components(cache, videos, self.head, progress))
 
     def predict(self, videos: PathLike | FeatureCache, progress: Progress = SILENT) -> Predictions:
         """Label a cache, or videos. Those are extracted as the model's cache was, into a temporary one."""

@@ -16,7 +16,6 @@ from tssl.cache.streams import TEXT
 from tssl.datasets.labels import sorted_labels
 from tssl.datasets.predictions import Predictions
 from tssl.features.fusion import feature_mixes, fuse
-from tssl.features.readout import cache_components
 from tssl.features.spans import WHOLE_VIDEO, Components, text_vectors
 from tssl.features.steps import STEP_SECONDS, step_times
 from tssl.features.windows import HOPS, MOMENT_SECONDS, window_counts
@@ -24,6 +23,7 @@ from tssl.features.words import Matcher, refined, window_vectors
 from tssl.labelling.markov import viterbi
 from tssl.labelling.timeline import interval_rows
 from tssl.search.index import VideoIndex
+from tssl.search.reuse import video_components
 from tssl.temporal.head import Head
 
 MAX_LABELS = 1000
@@ -113,7 +113,7 @@ def label_cache(
     names, videos = Names.for_cache(cache.check_filled(), labels, progress), cache.video_ids
     if timeline:
         return names.of_timelines(names.cached_timelines(cache, videos, progress))
-    components = cache_components(cache, videos, head, progress)
+    components = video_components(cache, videos, head, progress)
     return names.of_videos(videos, names.of_components(cache, videos, head, components))
 
 

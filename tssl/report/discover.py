@@ -22,13 +22,14 @@ from tssl._core.progress import SILENT, Progress
 from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row, by_video, csv_bytes, table_bytes
 from tssl.features.fusion import feature_mixes, fuse
-from tssl.features.readout import cache_components, load_head
+from tssl.features.readout import load_head
 from tssl.features.steps import StepReader
 from tssl.labelling.idle import idle_rows
 from tssl.labelling.phases import find_phases, phase_examples
 from tssl.labelling.videos import cluster_videos, oddness
 from tssl.report import figures
 from tssl.report.html import figure, image, strips, write_page
+from tssl.search.reuse import video_components
 from tssl.temporal.head import Head
 
 PAGE, ODD = "report.html", 3.0
@@ -126,7 +127,7 @@ def discover(
     steps = dict(StepReader.fit(cache, ids, head).read(cache, ids, progress))
     phases = find_phases(steps, durations, clusters or _PHASES, seed)
     idle = [idle_rows(cache, *video) for video in durations.items()]
-    vectors = fuse(cache_components(cache, ids, head, progress), feature_mixes(head, cache)["fused"])
+    vectors = fuse(video_components(cache, ids, head, progress), feature_mixes(head, cache)["fused"])
     outliers, reasons = oddness(vectors, steps, cache.durations, list(map(_seconds, idle)))
     videos = list(
         map(

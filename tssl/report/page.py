@@ -12,13 +12,13 @@ from tssl.cache.reader import FeatureCache
 from tssl.datasets.table import Row
 from tssl.evaluation.scores import Evaluation
 from tssl.features.fusion import feature_mixes, fuse
-from tssl.features.readout import cache_components
 from tssl.features.spans import Components
 from tssl.labelling.validation import TimelineOutcome
 from tssl.metrics.names import heading, leak_sentences, names_sentence, pretext_text, score_keys
 from tssl.report import figures, summary
 from tssl.report.html import check_target, figure, image, strips, table, write_page
 from tssl.search.index import VideoIndex
+from tssl.search.reuse import video_components
 from tssl.search.store import VectorStore
 from tssl.temporal.head import Head
 from tssl.train.loop import METRICS
@@ -126,7 +126,7 @@ def _sample(
         stored = source.stored_vectors(videos)
         vectors = {"static": source.videos.fused(stored, motion=0), "fused": source.videos.fused(stored)}
     else:
-        vectors = _features(cache_components(cache, videos, head), cache, head, every)
+        vectors = _features(video_components(cache, videos, head), cache, head, every)
     return list(map(Row, videos)), vectors, every, every
 
 

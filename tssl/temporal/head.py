@@ -139,7 +139,8 @@ class Head:
     def key(self) -> list[Any]:
         """Return all that decides this head's features."""
         manifest = self.manifest
-        return [manifest["weights"], manifest["settings"], *filter(None, [manifest.get("text")])]
+        optional = filter(None, map(manifest.get, ("text", "readout")))
+        return [manifest["weights"], manifest["settings"], *optional]
 
     def copy_to(self, folder: Path) -> None:
         """Copy the weights and the manifest into a new folder, from which this head loads again."""

@@ -89,9 +89,14 @@ def export(
         exported = tracked(videos, "Exporting", "videos", progress)
         rows: Any = ((video, cache.tokens(video)) for video in exported)
     else:
+        from tssl.search.reuse import video_components
+
         mixes = feature_mixes(head := load_head(usual_head, device), cache)
         check_choice("feature", feature, ("tokens", *mixes))
-        components = cache_components(cache, videos, head, progress, MOMENT_SECONDS * moments)
+        if moments:
+            components = cache_components(cache, videos, head, progress, MOMENT_SECONDS)
+        else:
+            components = video_components(cache, videos, head, progress)
         vectors = fuse(components, replace(mixes[feature], fitted=head.fitted if head else {}))
         rows = zip(videos, vectors, strict=True)
     times = {}
