@@ -51,6 +51,10 @@ class Part:
             "checks": (stream.shape[:1], "<u4"),
             "seconds": ((), "<f8"),
         }
+        self._chunks = {
+            array: arrays.chunk_path(self.folder / array, 1 + len(shape))
+            for array, (shape, _) in self._rows.items()
+        }
         self.records: list[Record] = []
         self.rows = 0
         self.table_sound = False  # a damaged table leaves `records` empty
@@ -62,12 +66,9 @@ class Part:
                 self.records, self.rows = list(map(tuple.__new__, repeat(Record), rows)), sum(table["frames"])
                 self.table_sound = True
 
-    def _chunk(self, array: str) -> Path:
-        return arrays.chunk_path(self.folder / array, 1 + len(self._rows[array][0]))
-
     def _row_bytes(self, array: str) -> int:
         shape, dtype = self._rows[array]
-        return int(np.prod(shape)) * np.dtype(dtype).itemsize
+        return math.prod(shape) * np.dtype(dtype).itemsize
 
     @property
     def size(self) -> int:
@@ -77,7 +78,7 @@ class Part:
         """Return whether the table is sound and every array has its full size. No array is read."""
         try:
             return self.table_sound and all(
-                self._chunk(array).stat().st_size == self.rows * self._row_bytes(array)
+                self._chunks[array].stat().st_size == self.rows * self._row_bytes(array)
                 for array in self._rows
             )
         except FileNotFoundError:
@@ -86,12 +87,12 @@ class Part:
     def mapped(self, array: str) -> np.ndarray:
         """Map an array into memory, with the shape [row * entry, ...]."""
         shape, dtype = self._rows[array]
-        return arrays.map_array(self._chunk(array), (self.rows * shape[0], *shape[1:]), dtype)
+        return arrays.map_array(self._chunks[array], (self.rows * shape[0], *shape[1:]), dtype)
 
     def read(self, array: str, row: int, count: int) -> np.ndarray:
         """Read `count` rows of an array from `row` on, or as many of them as are there."""
         (shape, dtype), size = self._rows[array], self._row_bytes(array)
-        with self._chunk(array).open("rb") as file:
+        with self._chunks[array].open("rb") as file:
             file.seek(row * size)
             data = file.read(count * size)
         return np.frombuffer(data[: len(data) // size * size], dtype).reshape(-1, *shape)
