@@ -1,7 +1,6 @@
 """The `tssl` program starts and ends here. Both take seconds by default once PyTorch is loaded."""
 
 import atexit
-import gc
 import os
 import sys
 from contextlib import suppress
@@ -18,7 +17,9 @@ def _leave(code: list[int]) -> None:
 def launch() -> None:
     code = [1]
     atexit.register(_leave, code)  # the first to be registered runs last
-    gc.set_threshold(100_000)  # the collector would scan the objects of each import again and again
+    from tssl._core.launch import collect_rarely
+
+    collect_rarely()
     from .main import main
 
     try:

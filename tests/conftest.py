@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 from pathlib import Path
@@ -11,12 +10,13 @@ from helpers import NASTY, save_encoder, save_swin
 from hypothesis import settings
 
 import tssl
+from tssl._core.launch import collect_rarely
 from tssl.video.synthetic import write_motion_clips
 from tssl.video.writer import write_video
 
 DATA = os.environ.get("TSSL_TEST_DATA") and Path(os.environ["TSSL_TEST_DATA"]).resolve()
 
-gc.set_threshold(100_000)  # as the `tssl` program does
+collect_rarely()
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -25,6 +25,8 @@ settings.load_profile("quick")
 def pytest_configure(config):
     """Deprecation warnings are errors in child processes too: decoders, commands and notebooks."""
     os.environ["PYTHONWARNINGS"] = ",".join(config.getini("filterwarnings"))
+    paths = [Path(__file__).with_name("children"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, paths))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -20,7 +20,7 @@ def test_the_notebooks_run(encoder):
     # These videos are shorter than the ones that the notebooks would generate.
     write_motion_clips(Path("tssl-notebooks/synthetic"), 3, frames=32, size=48)
     write_recordings(Path("tssl-notebooks/recordings"), 2, events=6)
-    start = "import gc, os; gc.set_threshold(100_000); os.process_cpu_count = lambda: 1"
+    start = "import os; os.process_cpu_count = lambda: 1"
     cells = [nbformat.v4.new_code_cell(start)]
     for notebook in notebooks:
         assert not re.search(

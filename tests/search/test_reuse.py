@@ -56,6 +56,14 @@ def test_an_index_that_differs_in_any_way_is_not_used(run, clips, monkeypatch, c
     assert compare(cache, run)
 
 
+def test_a_new_head_does_not_run_again_on_the_videos_of_its_read_out(finished, monkeypatch):
+    cache = tssl.FeatureCache.open(finished)
+    head = tssl.pretrain_temporal(cache, "head", steps=2, holdout=0)
+    expected = cache_components(cache, cache.video_ids, tssl.Head.load("head"))
+    monkeypatch.delattr(motion, "describe")
+    np.testing.assert_equal(cache_components(cache, cache.video_ids, head), expected)
+
+
 def test_an_index_follows_a_head_that_differs_in_its_read_out_alone(run, clips):
     """Untrained heads have the same weights, whichever videos their read-out was fitted to."""
     for table in (None, clips / "dataset.csv"):

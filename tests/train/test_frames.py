@@ -222,7 +222,6 @@ def test_run_chains_both_stages_and_keeps_its_encoder(tmp_path, clips, encoder):
 def test_two_ranks_have_the_losses_of_one(tmp_path, clips, encoder, finished, monkeypatch):
     script = tmp_path / "train.py"
     script.write_text(f"""
-import gc; gc.set_threshold(100_000)
 import sys, tssl
 out, videos = sys.argv[1], {str(clips / "videos")!r}
 common = dict(steps=3, batch=5, accumulate=2, mixed_precision=False, keep="last", device="cpu")

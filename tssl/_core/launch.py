@@ -18,6 +18,14 @@ def check_alone(command: str) -> None:
         raise SettingError(f"`tssl {command}` is one process's work; start it without torchrun")
 
 
+def collect_rarely() -> None:
+    """Spare the garbage collector from scanning each import's objects again and again.
+
+    This holds for the whole process, so only tssl's own programs call it.
+    """
+    gc.set_threshold(100_000)
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Pause the garbage collector, which would scan the many objects that the block makes again and again."""

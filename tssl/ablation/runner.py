@@ -110,7 +110,7 @@ def _experiment(variant: Variant, seed: int, fold: _Fold, cache: FeatureCache, o
 
 def _carry_out(runs: list[_Experiment], device: str) -> None:
     """Carry out runs that share a head, one by one, so that no two processes train the same head."""
-    cache = FeatureCache.open(runs[0].cache)
+    cache, before = FeatureCache.open(runs[0].cache), None
     for run in runs:
         variant, protocol, head = run.variant, run.fold.protocol, None
         scores: dict[str, Any] = {"queries": len(protocol.queries)}
@@ -118,6 +118,9 @@ def _carry_out(runs: list[_Experiment], device: str) -> None:
             options = vars(run.settings) | {"code_version": variant.code_version, "device": device}
             # A loss or task with parameters is copied, so that each run starts from the same ones.
             head = train_head(cache, run.head, run.fold.train, copy.deepcopy(variant.code), options)
+            if before and before.manifest.get("readout") == head.manifest.get("readout"):
+                head.remembered.update(before.remembered)
+            before = head
             pretext = held_out_pretext(head, cache, protocol.queries)
             trained = tuple(f"{task.name}_" for task in head.model.tasks if task.weight)
             scores["pretext"] = [key for key in score_keys(pretext) if key.startswith(trained)]

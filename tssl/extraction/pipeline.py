@@ -66,11 +66,12 @@ def _fill_unchanged(chunk: Chunk, tokens: np.ndarray, video: str, latest: dict[s
 
 
 def stream_rows(
-    spec: CacheSpec, engine: Engine, jobs: Sequence[Job], encoded: str = TOKENS
+    spec: CacheSpec, engine: Engine, jobs: Sequence[Job], encoded: str = TOKENS, most_frames: int = 2**31
 ) -> Generator[tuple[Job, Event]]:
     """Decode each video once. Videos interleave; each ends with its last chunk or with one error.
 
-    The engine gives the stream `encoded`: the tokens and what moves with them, or the text stream.
+    The engine gives the stream `encoded`: the tokens and what moves with them, or the text stream. A
+    worker gets `most_frames` at a time, or fewer if those would overfill the engine's batch.
     """
     spec = spec if encoded == TOKENS else spec.for_text
     cores = core_count()
@@ -78,7 +79,8 @@ def stream_rows(
     spare = cores // 4 if engine.device.type == "cpu" and not spec.settings.flow else cores
     decoders = min(len(jobs), worker_count(DECODER_BYTES, max(2, spare)))
     codec_threads = min(_MAX_CODEC_THREADS, max(1, spare // max(1, decoders)))
-    chunk_frames = whole_groups(max(1, engine.batch_crops // spec.settings.views), spec.encoder.frames)
+    most_frames = min(most_frames, engine.batch_crops // spec.settings.views)
+    chunk_frames = whole_groups(max(1, most_frames), spec.encoder.frames)
     waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
     for job in jobs:
         waiting.put(job)

@@ -34,6 +34,7 @@ class QueryEmbedder:
     def _encoded(self, encoded: str, path: Path, span: tuple[float, float]) -> dict[str, Track]:
         """Return the streams of one pass: that of the tokens, or that of text."""
         from tssl._core.hardware import pick_device
+        from tssl.engines.base import whole_groups
         from tssl.engines.choice import MIN_CROPS_TO_CONVERT
         from tssl.extraction.embedder import stored_engine
         from tssl.extraction.pipeline import Chunk, Findings, stream_rows
@@ -50,7 +51,9 @@ class QueryEmbedder:
                 spec, folder, crops, device, self.progress, repeatable=False
             )
         chunks: dict[str, list[Chunk]] = {name: [] for name in names}
-        events = stream_rows(self.spec, self._engines[encoded], [job], encoded)
+        engine = self._engines[encoded]
+        share = whole_groups(-(-frames // engine.workers), engine.group_crops)  # so that no worker is idle
+        events = stream_rows(self.spec, engine, [job], encoded, share)
         with Phase(self.progress, "Embedding the query", "frames", frames) as phase, closing(events):
             for _, event in events:
                 if isinstance(event, VideoError):

@@ -118,9 +118,12 @@ def _fit_motion(
 def fit_readout(
     head: Head, cache: FeatureCache, video_ids: Sequence[str], progress: Progress
 ) -> dict[str, np.ndarray]:
-    """Return all that the head's read-out needs, fitted to windows of these videos."""
+    """Return all that the head's read-out needs, fitted to windows of these videos.
+
+    The head must remember nothing yet. Afterwards it remembers the tubes of those windows.
+    """
     rng = np.random.default_rng(head.settings.seed)
-    head = replace(head, fitted={"motion scale": np.ones(1)}, remembered={})
+    head = replace(head, fitted={"motion scale": np.ones(1)})
     windows = _windows(cache, video_ids, head.manifest["streams"], rng)
     tokens = (({TOKENS: window[TOKENS]}, WHOLE_VIDEO) for window in windows)
     components = span_components(tokens, None if head.settings.motion else head)

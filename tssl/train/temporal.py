@@ -118,10 +118,14 @@ def train_head(
     splits = hold_out(train_rows(dataset, cache.video_ids, run.progress), asked.holdout)
     settings = derive(asked, cache, splits["train"])
     data = [cache.fingerprint(ids) for ids in splits.values()]
-    names = code.names()
+    names, remembered = code.names(), dict[Any, Any]()
+
+    def trained() -> Head:
+        """Return the stored head. It need not run again on the videos that its read-out was fitted to."""
+        return replace(Head.read(run.folder, code, run.device), remembered=remembered)
 
     def fit(model: TemporalModel, manifest: dict[str, Any]) -> None:
-        head = Head(run.folder, model, settings, manifest)
+        head = Head(run.folder, model, settings, manifest, remembered=remembered)
         manifest["readout"] = write_readout(
             run.folder, fit_readout(head, cache, splits["train"], run.progress)
         )
@@ -146,7 +150,7 @@ def train_head(
             )
             stored |= {"asked": asdict(asked), "settings": asdict(settings)} | streams
             ranks.on_first(partial(rewrite, stored, refits))
-        return Head.read(run.folder, code, run.device)
+        return trained()
 
     with seeded(settings.seed):
         model = TemporalModel(cache.dim, settings, code)
@@ -177,7 +181,7 @@ def train_head(
         return write_weights(run.folder / WEIGHTS, model)
 
     run.finish(write, step=kept["step"], pretext=pretext)
-    return Head.read(run.folder, code, run.device)
+    return trained()
 
 
 @named_options

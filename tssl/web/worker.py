@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tssl._core.errors import TsslError, one_line
+from tssl._core.launch import collect_rarely
 from tssl._core.progress import Progress
 
 
@@ -106,6 +107,7 @@ class _Reporter(Progress):
 
 
 def serve() -> None:
+    collect_rarely()
     if sys.platform != "win32":
         os.nice(5)  # at the very lowest priority, a job would starve beside an extraction
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the server, which then stops this
